@@ -32,6 +32,12 @@ class PluginSettings(Section):
     # The size of a card whose memory NVML cannot report, such as one that shares the system's.
     fallback_memory_mib: int | None = Field(default=None, ge=1, le=2**24)
     overuse: OveruseSettings = OveruseSettings()
+    # The parts of its share that a container is held to.
+    enforce: tuple[Literal["memory", "compute"], ...] = ()
+    # With `compute`, holds a container to its cores even while the rest of the card is idle.
+    strict_cores: bool = False
+    # Offers the existing instances of a card in MIG mode.
+    mig: bool = False
 
     @field_validator("driver_root")
     @classmethod
