@@ -1,0 +1,1 @@
+"""Holds each container to its share."""

@@ -1,0 +1,145 @@
+"""Decides when each container on one card may launch work, from the driver's samples of who used the card.
+
+A container earns card time at the rate of its allowance, and is charged what it uses. Its window is its allowance,
+narrowed by debt and widened by credit. Debt also covers work that outlasts a window, such as a graph.
+"""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from gpuslice.limiter.folder import Window
+
+STEP_SECONDS = 0.2
+# The driver samples at least once a second, and may be late. Anything older is stale.
+STALE_SECONDS = 2.5
+# A container that has stopped using the card is held for at most this long.
+LONGEST_HOLD_SECONDS = 20.0
+MOST_CREDIT_SECONDS = 3.0
+
+_REPAY_SECONDS = 2.0
+_MEMORY_SECONDS = 3.0
+# A starved neighbour looks like a modest one, so each is left more than it uses, and can grow into that.
+_HEADROOM = 1.5
+_CLOCK_SLACK_SECONDS = 1.0
+# The driver notes who has the card at regular instants. Windows that stood still would show it the same container
+# every time, so they turn at each step, by the golden ratio, which spreads them most evenly.
+_TURN = (math.sqrt(5) - 1) / 2
+# The account of all that cannot be gated: containers with no cores, and processes in no container.
+_OTHERS = ""
+
+
+class Sample(NamedTuple):
+    """The percentage of the time from `Books.seen` to `time` in which a process had the card."""
+
+    pid: int
+    time: float
+    percent: int
+
+
+class Share(NamedTuple):
+    cores: int
+    pids: Set[int]
+
+
+class Account(NamedTuple):
+    # Seconds of the card's time. Below zero, it is credit.
+    debt: float = 0.0
+    # Recent averages: the part of the time in which it had the card, and in which its gate was open.
+    use: float = 0.0
+    openness: float = 1.0
+    # The length of its window at present.
+    length: float = 1.0
+
+    @property
+    def want(self) -> float:
+        """The part of the card's time that it might use. Time spent behind the gate does not count as idle."""
+        return _HEADROOM * self.use / max(self.openness, 0.01)
+
+
+@dataclass(frozen=True, slots=True)
+class Books:
+    """What one step hands to the next. Times are seconds on the samples' clock."""
+
+    time: float
+    # Use is charged up to here. Ask the driver for the samples since.
+    seen: float
+    # When the driver last gave an answer that made sense.
+    trusted: float
+    turn: float = 0.0
+    accounts: Mapping[str, Account] = field(default_factory=dict)
+
+    @classmethod
+    def opened(cls, now: float) -> "Books":
+        return cls(now, now, now)
+
+
+def decide(
+    books: Books, shares: Mapping[str, Share], samples: Sequence[Sample], now: float, *, strict: bool
+) -> tuple[Books, dict[str, Window | None]]:
+    """Takes one step, and returns each container's window by its name in `shares`. None is an open gate.
+
+    No samples mean an idle card. With `strict`, a container gets no more than its cores even then.
+    """
+    if not 0 <= now - books.time <= STALE_SECONDS:
+        # The clock was set, or the gates have lapsed.
+        books = Books.opened(now)
+    elapsed = now - books.time
+    since = max(books.seen, now - STALE_SECONDS)
+    sound = [s for s in samples if 0 <= s.percent <= 100 and since < s.time <= now + _CLOCK_SLACK_SECONDS]
+    seen = max((sample.time for sample in sound), default=since)
+    trusted = now if sound or not samples else books.trusted
+
+    capped = {name: share for name, share in shares.items() if share.cores > 0}
+    parts = {name: min(share.cores / 100, 1.0) for name, share in capped.items()}
+    parts[_OTHERS] = max(1 - sum(parts.values()), 0.01)
+    used = {name: part * (seen - since) for name, part in _use(capped, sound).items()}
+    accounts = {name: _averaged(books.accounts.get(name, Account()), used.get(name, 0), elapsed) for name in parts}
+    wants = {name: account.want for name, account in accounts.items()}
+    # Nobody gains from a gate on a card that has fallen silent.
+    gating = now - trusted <= STALE_SECONDS and (strict or now - seen < STALE_SECONDS)
+
+    windows: dict[str, Window | None] = dict.fromkeys(shares)
+    start = turn = (books.turn + _TURN) % 1
+    for name in sorted(capped):
+        allowance = parts[name] if strict else _allowance(name, parts, wants)
+        debt = accounts[name].debt + used.get(name, 0) - allowance * elapsed
+        debt = min(max(debt, -MOST_CREDIT_SECONDS), allowance * LONGEST_HOLD_SECONDS)
+        length = min(max(allowance - debt / _REPAY_SECONDS, 0.0), 1.0) if gating else 1.0
+        accounts[name] = accounts[name]._replace(debt=debt, length=length)
+        if length < 1:
+            windows[name] = Window(length, start)
+            start = (start + length) % 1
+    return Books(now, seen, trusted, turn, accounts), windows
+
+
+def _use(shares: Mapping[str, Share], samples: Sequence[Sample]) -> dict[str, float]:
+    """Each account's part of the sampled time. Together they are at most 1."""
+    by_pid: dict[int, list[int]] = {}
+    for sample in samples:
+        by_pid.setdefault(sample.pid, []).append(sample.percent)
+    percents: dict[str, float] = {}
+    for pid, readings in by_pid.items():
+        owner = next((name for name, share in shares.items() if pid in share.pids), _OTHERS)
+        percents[owner] = percents.get(owner, 0) + fmean(readings)
+    whole = max(sum(percents.values()), 100)
+    return {name: percent / whole for name, percent in percents.items()}
+
+
+def _averaged(account: Account, used_seconds: float, elapsed: float) -> Account:
+    kept = math.exp(-elapsed / _MEMORY_SECONDS)
+    return account._replace(
+        use=account.use * kept + used_seconds / _MEMORY_SECONDS,
+        openness=account.openness * kept + account.length * (1 - kept),
+    )
+
+
+def _allowance(name: str, parts: Mapping[str, float], wants: Mapping[str, float]) -> float:
+    """What `name` may use if it wants all it can get. What the others leave is divided in proportion to `parts`."""
+    left, weight = 1.0, sum(parts.values())
+    for other in sorted(parts.keys() - {name}, key=lambda other: wants[other] / parts[other]):
+        left -= min(wants[other], left * parts[other] / weight)
+        weight -= parts[other]
+    return left
