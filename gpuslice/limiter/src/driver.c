@@ -1,0 +1,55 @@
+/* Finds NVIDIA's functions. It takes no lock, because the loader may call a hook while it holds its own. */
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#if defined(__x86_64__)
+#define OLDEST_GLIBC "GLIBC_2.2.5"
+#elif defined(__aarch64__)
+#define OLDEST_GLIBC "GLIBC_2.17"
+#else
+#error "the limiter is for x86-64 and arm64"
+#endif
+
+/* Otherwise a build on glibc 2.34 or later would not load in a container with an older one. */
+__asm__(".symver dlopen, dlopen@" OLDEST_GLIBC);
+__asm__(".symver dlvsym, dlvsym@" OLDEST_GLIBC);
+__asm__(".symver dlerror, dlerror@" OLDEST_GLIBC);
+
+#define ROW(library, name, parameters) {library, #name},
+static const struct {
+    Library library;
+    const char *name;
+} functions[] = {HOOKS(ROW) CALLS(ROW)};
+
+static const char *const sonames[] = {[CUDA] = "libcuda.so.1", [NVML] = "libnvidia-ml.so.1"};
+static _Atomic bool resolved[LIBRARIES];
+void *_Atomic driver_functions[FUNCTIONS];
+
+UNSANITIZED Dlsym *glibc_dlsym(void) {
+    static Dlsym *_Atomic found;
+    return found ?: (found = (Dlsym *)dlvsym(RTLD_NEXT, "dlsym", OLDEST_GLIBC));
+}
+
+static void *find(Function function, int flags) {
+    Library library = functions[function].library;
+    if (!resolved[library]) {
+        /* Never closed, so that the addresses stay good. */
+        void *handle = dlopen(sonames[library], RTLD_LAZY | flags);
+        for (Function each = 0; handle && each < FUNCTIONS; each++)
+            if (functions[each].library == library)
+                driver_functions[each] = glibc_dlsym()(handle, functions[each].name);
+        if (handle) resolved[library] = true;
+        /* The program would take our errors for its own. */
+        dlerror();
+    }
+    return driver_functions[function];
+}
+
+void *loaded_function(Function function) { return find(function, RTLD_NOLOAD); }
+
+void *load_function(Function function) { return find(function, 0); }
+
+int missing_function(Function function) {
+    return functions[function].library == CUDA ? CUDA_NOT_FOUND : NVML_FUNCTION_NOT_FOUND;
+}

@@ -1,0 +1,14 @@
+/* Asks NVML how much of a card the container's processes use. */
+#pragma once
+#include "slots.h"
+
+typedef struct {
+    u64 bytes;
+    /* NVML lists this process, under a number that it can tell for its own. */
+    bool sees_this_process;
+    /* The plugin has yet to name this process. False where there is no plugin. */
+    bool awaits_name;
+    bool failed;
+} Measurement;
+
+Measurement measure(int card, const Holders *holders);
