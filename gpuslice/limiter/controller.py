@@ -6,7 +6,7 @@ narrowed by debt and widened by credit. Debt also covers work that outlasts a wi
 
 import math
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,12 +17,13 @@ STEP_SECONDS = 0.2
 STALE_SECONDS = 2.5
 # A container that has stopped using the card is held for at most this long.
 LONGEST_HOLD_SECONDS = 20.0
-MOST_CREDIT_SECONDS = 3.0
+# Beyond what opens the gate fully. It absorbs the samples' noise.
+SPARE_CREDIT_SECONDS = 2.0
 
 _REPAY_SECONDS = 2.0
-_MEMORY_SECONDS = 3.0
-# A starved neighbour looks like a modest one, so each is left more than it uses, and can grow into that.
-_HEADROOM = 1.5
+_AVERAGE_SECONDS = 4.0
+# The part of its time that a card must stand idle to show that everyone on it has enough.
+_ROOMY = 0.05
 _CLOCK_SLACK_SECONDS = 1.0
 # The driver notes who has the card at regular instants. Windows that stood still would show it the same container
 # every time, so they turn at each step, by the golden ratio, which spreads them most evenly.
@@ -53,11 +54,6 @@ class Account(NamedTuple):
     # The length of its window at present.
     length: float = 1.0
 
-    @property
-    def want(self) -> float:
-        """The part of the card's time that it might use. Time spent behind the gate does not count as idle."""
-        return _HEADROOM * self.use / max(self.openness, 0.01)
-
 
 @dataclass(frozen=True, slots=True)
 class Books:
@@ -68,12 +64,18 @@ class Books:
     seen: float
     # When the driver last gave an answer that made sense.
     trusted: float
+    # A recent average of the part of the time in which nobody had the card.
+    idle: float = 0.0
     turn: float = 0.0
     accounts: Mapping[str, Account] = field(default_factory=dict)
 
     @classmethod
     def opened(cls, now: float) -> "Books":
         return cls(now, now, now)
+
+    @property
+    def stale(self) -> bool:
+        return self.time - self.trusted > STALE_SECONDS
 
 
 def decide(
@@ -86,33 +88,46 @@ def decide(
     if not 0 <= now - books.time <= STALE_SECONDS:
         # The clock was set, or the gates have lapsed.
         books = Books.opened(now)
-    elapsed = now - books.time
-    since = max(books.seen, now - STALE_SECONDS)
-    sound = [s for s in samples if 0 <= s.percent <= 100 and since < s.time <= now + _CLOCK_SLACK_SECONDS]
-    seen = max((sample.time for sample in sound), default=since)
-    trusted = now if sound or not samples else books.trusted
-
     capped = {name: share for name, share in shares.items() if share.cores > 0}
+    elapsed = now - books.time
+    books = _charged(books, capped, samples, now)
     parts = {name: min(share.cores / 100, 1.0) for name, share in capped.items()}
     parts[_OTHERS] = max(1 - sum(parts.values()), 0.01)
-    used = {name: part * (seen - since) for name, part in _use(capped, sound).items()}
-    accounts = {name: _averaged(books.accounts.get(name, Account()), used.get(name, 0), elapsed) for name in parts}
-    wants = {name: account.want for name, account in accounts.items()}
-    # Nobody gains from a gate on a card that has fallen silent.
-    gating = now - trusted <= STALE_SECONDS and (strict or now - seen < STALE_SECONDS)
+    wants = {name: _want(account, books.idle) for name, account in books.accounts.items()}
+    # Unless it is strict, nobody gains from a gate on a card that has fallen silent.
+    gating = not books.stale and (strict or books.seen > now - STALE_SECONDS)
 
+    accounts = dict(books.accounts)
     windows: dict[str, Window | None] = dict.fromkeys(shares)
     start = turn = (books.turn + _TURN) % 1
     for name in sorted(capped):
         allowance = parts[name] if strict else _allowance(name, parts, wants)
-        debt = accounts[name].debt + used.get(name, 0) - allowance * elapsed
-        debt = min(max(debt, -MOST_CREDIT_SECONDS), allowance * LONGEST_HOLD_SECONDS)
-        length = min(max(allowance - debt / _REPAY_SECONDS, 0.0), 1.0) if gating else 1.0
+        most_credit = (1 - allowance) * _REPAY_SECONDS + SPARE_CREDIT_SECONDS
+        debt = _clamp(accounts[name].debt - allowance * elapsed, -most_credit, allowance * LONGEST_HOLD_SECONDS)
+        length = _clamp(allowance - debt / _REPAY_SECONDS, 0, 1) if gating else 1
         accounts[name] = accounts[name]._replace(debt=debt, length=length)
         if length < 1:
             windows[name] = Window(length, start)
             start = (start + length) % 1
-    return Books(now, seen, trusted, turn, accounts), windows
+    return replace(books, turn=turn, accounts=accounts), windows
+
+
+def _charged(books: Books, shares: Mapping[str, Share], samples: Sequence[Sample], now: float) -> Books:
+    """Enters the samples that make sense, and keeps accounts only for `shares` and the others."""
+    since = max(books.seen, now - STALE_SECONDS)
+    sound = [s for s in samples if 0 <= s.percent <= 100 and since < s.time <= now + _CLOCK_SLACK_SECONDS]
+    seen = max((sample.time for sample in sound), default=since)
+    use = _use(shares, sound)
+    accounts = {}
+    for name in (*shares, _OTHERS):
+        account, used = books.accounts.get(name, Account()), use.get(name, 0)
+        accounts[name] = account._replace(
+            debt=account.debt + used * (seen - since) if name in shares else 0,
+            use=_average(account.use, used, seen - books.seen),
+            openness=_average(account.openness, account.length, now - books.time),
+        )
+    idle = _average(books.idle, 1 - sum(use.values()), seen - books.seen)
+    return Books(now, seen, now if sound or not samples else books.trusted, idle, books.turn, accounts)
 
 
 def _use(shares: Mapping[str, Share], samples: Sequence[Sample]) -> dict[str, float]:
@@ -128,12 +143,13 @@ def _use(shares: Mapping[str, Share], samples: Sequence[Sample]) -> dict[str, fl
     return {name: percent / whole for name, percent in percents.items()}
 
 
-def _averaged(account: Account, used_seconds: float, elapsed: float) -> Account:
-    kept = math.exp(-elapsed / _MEMORY_SECONDS)
-    return account._replace(
-        use=account.use * kept + used_seconds / _MEMORY_SECONDS,
-        openness=account.openness * kept + account.length * (1 - kept),
-    )
+def _want(account: Account, idle: float) -> float:
+    """The part of the card's time that it might use. Time spent behind its gate does not count as idle.
+
+    A starved container looks like a modest one, so each is left room to grow into: half as much again as it uses, and
+    up to ten times that when the card is never idle.
+    """
+    return 1.5 * account.use / max(account.openness, 0.01) / _clamp(idle / _ROOMY, 0.1, 1)
 
 
 def _allowance(name: str, parts: Mapping[str, float], wants: Mapping[str, float]) -> float:
@@ -143,3 +159,11 @@ def _allowance(name: str, parts: Mapping[str, float], wants: Mapping[str, float]
         left -= min(wants[other], left * parts[other] / weight)
         weight -= parts[other]
     return left
+
+
+def _average(old: float, new: float, seconds: float) -> float:
+    return new + (old - new) * math.exp(-seconds / _AVERAGE_SECONDS)
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)

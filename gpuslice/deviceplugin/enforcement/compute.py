@@ -54,13 +54,16 @@ class Throttle:
         try:
             samples = self._utilization.since(self._books.seen)
         except NvmlError as error:
-            if str(error) != self.problem:
-                log.warning("cores are not enforced on %s while its use cannot be read: %s", self._uuid, error)
-            self.problem = str(error)
+            self._report(str(error))
             return {}
-        self.problem = ""
         self._books, windows = decide(self._books, shares, samples, time.time(), strict=self._strict)
+        self._report("its samples are stale or make no sense" if self._books.stale else "")
         return windows
+
+    def _report(self, problem: str) -> None:
+        if problem and problem != self.problem:
+            log.warning("cores are not enforced on %s while its use cannot be read: %s", self._uuid, problem)
+        self.problem = problem
 
     def _write(self, windows: Mapping[str, Window | None]) -> None:
         for name, folder in self._folders.items():
