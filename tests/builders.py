@@ -5,7 +5,7 @@ from allocator.state.demand import demand_of
 from allocator.state.info import pod_info
 from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, Grant
-from gpuslice.core.inventory import Card, Inventory
+from gpuslice.core.inventory import Card, Inventory, instance_index
 from gpuslice.core.rawjson import annotations_of
 from gpuslice.core.request.parse import read_request
 from gpuslice.core.settings.install import settings_from
@@ -30,6 +30,13 @@ def node(name, *cards, draining=False, allocatable=None, labels=None, annotation
         "spec": spec or {},
         "status": {"allocatable": {"cpu": "64", "memory": "256Gi", names.SLOT: "512", **(allocatable or {})}},
     }
+
+
+def instances(name, *sizes_mib, parent_index=0):
+    """The MIG instances of one card of node NAME. Their UUIDs are NAME-100, NAME-101 and so on."""
+    indexes = [instance_index(parent_index, slot) for slot in range(len(sizes_mib))]
+    parent = {"max_pods": 1, "parent": f"{name}-{parent_index}", "parent_index": parent_index}
+    return [Card(f"{name}-{i}", i, f"A100 MIG {mib}", mib, **parent) for i, mib in zip(indexes, sizes_mib, strict=True)]
 
 
 def container(name, limits, slot=True):

@@ -9,7 +9,7 @@ from typing import Any
 import jsonpatch
 
 from gpuslice.core import names
-from gpuslice.core.cluster_view import NeverFits, Preview
+from gpuslice.core.cluster_view import CardSize, NeverFits, Preview
 from gpuslice.core.errors import Finding, quoted
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
@@ -37,6 +37,9 @@ class NoCluster:
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         return None
+
+    def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
+        return ()
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         return None

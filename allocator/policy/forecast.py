@@ -32,7 +32,8 @@ class Shape(NamedTuple):
 
 
 def shape_of(demand: Demand) -> Shape | None:
-    if (request := demand.request) is None:
+    # The forecast is of shared cards, which a pod that requires MIG never takes.
+    if (request := demand.request) is None or request.selector.mig:
         return None
     lasting = [c for c in request.containers if c.phase is not Phase.INIT] or request.containers
     models = CardSelector(request.selector.use_models, request.selector.avoid_models)

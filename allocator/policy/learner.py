@@ -55,7 +55,7 @@ class Learner:
         headroom = self._ledger.settings.headroom_mib
         cards: Counter[Kind] = Counter()
         for number, node in enumerate(list(self._ledger.nodes.values()), 1):
-            cards.update([(c.model, c.memory_mib - headroom) for c in node.info.cards])
+            cards.update([(c.model, c.memory_mib - headroom) for c in node.info.cards if not c.mig])
             if not number % _NODES_PER_TURN:
                 yield
         present = {kind: count for kind, count in cards.items() if 0 < kind[1] < LARGEST_MIB}

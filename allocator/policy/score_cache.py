@@ -12,12 +12,15 @@ from allocator.policy.table import LARGEST_MIB, UNLISTED, Cards, Flags, Floats, 
 from allocator.policy.topology import closest, span
 from allocator.state.demand import Demand
 from allocator.state.fit import Effort, TooComplex, fit
-from allocator.state.room import Assignment, taken_per_card
+from allocator.state.room import Assignment, CardRoom, taken_per_card
 from gpuslice.core.request.model import PodRequest, Share
+from gpuslice.core.request.selector import CardSelector
 
 STEPS_PER_DECISION = 20_000
 # Arrays are as wide as their widest room, so the rare node with more cards than this is scored separately.
 _USUAL_CARDS = 16
+# The cost of each MiB of a MIG instance. It outweighs any policy, so shared cards come first, then small instances.
+_PER_INSTANCE_MIB = 2e6
 
 
 class ScoreCache:
@@ -69,11 +72,13 @@ class ScoreCache:
         hopeful &= np.array([*triggers, False])[rooms.hosts.trigger]
         # Another system's plugin decides for itself what fits.
         searched = hopeful & (rooms.hosts.has_chooser > 0)
-        kinds = [(request.selector.accepts_model(m), bounded(size, LARGEST_MIB)) for m, size in self._table.kinds]
+        selector = request.selector
+        kinds = [(selector.accepts_model(m), bounded(size, LARGEST_MIB)) for m, size in self._table.kinds]
         for share in dict.fromkeys(container.share for container in request.containers):
-            # No card holds 0 MiB, so that rules out the models that the pod does not accept.
-            by_kind = [share.memory_on(size) if accepted else 0 for accepted, size in kinds]
-            memory = np.array([*by_kind, 0]).take(rooms.cards.kind)
+            memory = _memory_by_kind(share, selector, kinds, mig=False).take(rooms.cards.kind)
+            if self._table.has_instances:
+                on_instances = _memory_by_kind(share, selector, kinds, mig=True).take(rooms.cards.kind)
+                memory = np.where(rooms.cards.mig, on_instances, memory)
             holding = (rooms.cards.offered > 0) & _holds(rooms.cards, share, memory)
             hopeful &= holding.sum(axis=1) >= share.cards
         if len(request.containers) > 1:
@@ -92,6 +97,8 @@ class ScoreCache:
     def _choose(self, rows: Ints, rooms: Rooms, fits: Flags, share: Share, memory: Ints, holding: Flags) -> None:
         card_costs = self._card_policy.card_costs(rooms.cards, memory, share.cores)
         options = np.where(holding, card_costs, np.inf)
+        if self._table.has_instances:
+            options += _PER_INSTANCE_MIB * memory * rooms.cards.mig
         if self._node_policy is not self._card_policy:
             card_costs = self._node_policy.card_costs(rooms.cards, memory, share.cores)
         apart: Ints | int = 0
@@ -104,7 +111,10 @@ class ScoreCache:
             apart = span(distances, chosen[fits])
         cells = chosen + np.arange(0, memory.size, memory.shape[1])[:, None]
         taken = Taken(*(each.take(cells).sum(axis=1) for each in (memory, rooms.cards.pods == 0, card_costs)))
-        self._costs[rows[fits]] = self._node_policy.node_costs(rooms, self._demand, taken)[fits] + apart
+        costs = self._node_policy.node_costs(rooms, self._demand, taken)
+        if self._table.has_instances:
+            costs += _PER_INSTANCE_MIB * (memory * rooms.cards.mig).take(cells).sum(axis=1)
+        self._costs[rows[fits]] = costs[fits] + apart
         self._positions[rows] = chosen
 
     def _search(self, rows: Ints, request: PodRequest) -> bool:
@@ -114,7 +124,8 @@ class ScoreCache:
         found: dict[int, Assignment] = {}
         # Regrouping looks at every container, for each card and each container that has several.
         regrouping_steps = sum(count > 1 for count in self._counts) * len(self._counts)
-        effort, rank, skipped = Effort(), self._card_policy.rank_card, False
+        rank = self._rank_with_instances if self._table.has_instances else self._card_policy.rank_card
+        effort, skipped = Effort(), False
         for number, row in enumerate(rows.tolist()):
             if skipped := effort.steps > STEPS_PER_DECISION:
                 self._stamps[rows[number:]] = 0
@@ -142,8 +153,19 @@ class ScoreCache:
         fits = list(found)
         near = distances[fits]
         apart = sum(span(near, np.array(chosen)) for chosen in zip(*found.values(), strict=True) if len(chosen[0]) > 1)
-        self._costs[rows[fits]] = self._node_policy.node_costs(rooms, self._demand, taken)[fits] + apart
+        costs = self._node_policy.node_costs(rooms, self._demand, taken)
+        costs += _PER_INSTANCE_MIB * (memory * rooms.cards.mig).sum(axis=1)
+        self._costs[rows[fits]] = costs[fits] + apart
         return skipped
+
+    def _rank_with_instances(self, card: CardRoom, share: Share) -> float:
+        return self._card_policy.rank_card(card, share) + _PER_INSTANCE_MIB * card.size_mib * card.mig
+
+
+def _memory_by_kind(share: Share, selector: CardSelector, kinds: list[tuple[bool, int]], *, mig: bool) -> Ints:
+    """What the share takes of each kind of card. No card holds 0 MiB, so that rules out those not accepted."""
+    wanted = selector.mig in (None, mig)
+    return np.array([*(share.memory_on(size, mig) if wanted and accepted else 0 for accepted, size in kinds), 0])
 
 
 def _holds(cards: Cards, share: Share, memory: Ints) -> Flags:

@@ -28,8 +28,9 @@ class Spread:
 
     def node_costs(self, rooms: Rooms, demand: Demand, taken: Taken) -> Floats:
         cards = rooms.cards
-        size, cores = ((each * cards.usable).sum(axis=1) for each in (cards.size_mib, cards.free_cores))
-        all_cores = ALL_CORES * np.maximum(1, cards.usable.sum(axis=1))
+        shared = cards.usable > cards.mig
+        size, cores = ((each * shared).sum(axis=1) for each in (cards.size_mib, cards.free_cores))
+        all_cores = ALL_CORES * np.maximum(1, shared.sum(axis=1))
         return _costs(rooms.hosts.free_mib, size, cores / all_cores, cards.pods.sum(axis=1))
 
 

@@ -33,6 +33,7 @@ class Cards(NamedTuple):
     pods: Ints
     usable: Ints
     offered: Ints
+    mig: Ints = np.zeros((), np.int64)
 
 
 # Every column after `kind` is the CardRoom attribute of the same name.
@@ -44,7 +45,7 @@ class Hosts(NamedTuple):
 
     free_cpu_milli: Ints
     free_memory_bytes: Ints
-    # Summed over the usable cards.
+    # Summed over the usable cards, without MIG instances.
     free_mib: Ints
     # The trigger's number, or -1 where the node takes no GPU pod.
     trigger: Ints
@@ -73,6 +74,8 @@ class RoomTable:
         # Numbered in order of first sight. They are as few as the kinds of hardware.
         self.kinds: dict[Kind, int] = {}
         self.triggers: dict[str, int] = {}
+        # Some room has had a MIG instance. Until then, scoring skips what concerns them.
+        self.has_instances = False
         self._wirings: dict[Wiring, int] = {}
         # By wiring, then by the positions of two cards.
         self._distances: Ints = np.zeros((0, 1, 1), np.int64)
@@ -138,7 +141,9 @@ class RoomTable:
         for card in room.cards:
             values.append(self.kind_number((card.model, card.size_mib)))
             values += _card_columns(card)
-            if card.usable and card.free_mib > 0:
+            if card.mig:
+                self.has_instances = True
+            elif card.usable and card.free_mib > 0:
                 free_mib += card.free_mib
                 idle_cards += not card.pods
         if values and not -LARGEST_MIB < min(values) <= max(values) < LARGEST_MIB:

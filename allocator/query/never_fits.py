@@ -1,6 +1,7 @@
 """Whether any node could hold a request if it were empty and all its cards were well."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from allocator.state.fit import STEPS_PER_NODE, Effort, TooComplex, assign, holds
 from allocator.state.room import CardRoom
@@ -15,12 +16,20 @@ def never_fits(
     largest = max((card.size_mib for cards in nodes for card in cards), default=None)
     if largest is None:
         return NeverFits("selector", models=tuple(sorted(models))) if models else None
-    for container in request.containers:
-        most = max(sum(holds(card, container.share) for card in cards) for cards in nodes)
+    instances = [card.size_mib for cards in nodes for card in cards if card.mig]
+    only_instances = len(instances) == sum(map(len, nodes))
+    # A charge follows from the cards that exist, so it is no reason for "never".
+    uncharged = tuple(replace(c, share=replace(c.share, charged_mib=None)) for c in request.containers)
+    for container, share in zip(request.containers, (c.share for c in uncharged), strict=True):
+        most = max(sum(holds(card, share) for card in cards) for cards in nodes)
+        if most == 0 and (share.memory_mib or 1) <= max(instances, default=0):
+            return NeverFits("count", container, 1, mig=True)
         if most == 0:
-            return NeverFits("memory", container, largest)
-        if most < container.share.cards:
+            return NeverFits("memory", container, largest, mig=only_instances)
+        if most < share.cards:
             return NeverFits("count", container, most)
+    # A percentage is cut to its charge, which can decide whether containers fit together.
+    request = replace(request, containers=uncharged) if instances else request
     effort = Effort()
     try:
         # Where the search is cut short we cannot say "never", so the pod is admitted.
@@ -28,4 +37,4 @@ def never_fits(
             return None
     except TooComplex:
         return None
-    return NeverFits("together", limit=largest)
+    return NeverFits("together", limit=largest, mig=bool(instances))

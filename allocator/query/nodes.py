@@ -102,13 +102,21 @@ def _in_room(demand: Demand, room: NodeRoom) -> _Obstacle | None:
 def _why_no_card(demand: Demand, room: NodeRoom) -> str:
     if room.cards and not room.closed and demand.request:
         selector = demand.request.selector
-        wanted = [card for card in room.cards if card.selected and selector.accepts_model(card.model)]
+        wanted = [card for card in room.cards if card.selected and selector.accepts_kind(card.model, card.mig)]
         if not demand.names(room.trigger):
             return "Delete the pod and create it again, so that the webhook sees it."
+        if all(selector.mig not in (None, card.mig) for card in room.cards):
+            return f"Remove the pod's annotation {names.MIG} or vgpu-mode, to use {{nodes}}."
         if not wanted:
             return "Widen the pod's model and UUID annotations, to use {nodes}; `gpuslice status` lists the cards."
         if not any(card.usable for card in wanted):
             return f"Repair the cards of {{nodes}}, or take them out of the node annotation {names.CORDONED_GPUS}."
+        usable, shares = [card for card in wanted if card.usable], [c.share for c in demand.request.containers]
+        if all(card.mig for card in usable) and any(share.cards > 1 for share in shares):
+            return "Ask for one card in each container, to use the MIG instances of {nodes}."
+        sizes = [card.size_mib for card in usable if card.mig]
+        if any(s.fits_instance(size) and not s.memory_on(size, mig=True) for size in sizes for s in shares):
+            return f"Create the pod again with {names.MIG}: require, to be charged for the instances of {{nodes}}."
     return f"Something is wrong with {{nodes}}. {RUN_DOCTOR}"
 
 

@@ -79,7 +79,7 @@ def _cards(ledger: Ledger, request: PodRequest, placement: Placement) -> dict[st
                 info[p].uuid,
                 info[p].index,
                 info[p].model,
-                container.share.memory_on(room[p].size_mib),
+                container.share.memory_on(room[p].size_mib, room[p].mig),
                 room[p].free_mib,
             )
             for p in chosen

@@ -11,7 +11,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import REQUIRED, is_selected
 from allocator.state.room import CardRoom
-from gpuslice.core.cluster_view import NeverFits, Preview
+from gpuslice.core.cluster_view import CardSize, NeverFits, Preview
 from gpuslice.core.dra import classes_by_resource
 from gpuslice.core.objects import Object
 from gpuslice.core.rawjson import Json, mapping
@@ -32,20 +32,20 @@ class _Hardware:
         self._nodes = [info for info in everyone if info.cards]
         self._models = {card.model for info in self._nodes for card in info.cards}
         self.resources = {name for info in everyone for name, amount in info.resources.items() if amount > 0}
-        self.largest_card = lru_cache(_ANSWERS_KEPT)(self._largest_card)
+        self.card_sizes = lru_cache(_ANSWERS_KEPT)(self._card_sizes)
         self.never_fits = lru_cache(_ANSWERS_KEPT)(self._never_fits)
         self._empty_nodes = lru_cache(_ANSWERS_KEPT)(self._find_empty_nodes)
 
-    def _largest_card(self, selector: CardSelector, constraints: bytes) -> int | None:
+    def _card_sizes(self, selector: CardSelector, constraints: bytes) -> tuple[CardSize, ...]:
         spec = orjson.loads(constraints)
-        sizes = (
-            card.memory_mib - self._headroom
+        sizes = {
+            (card.memory_mib - self._headroom, card.mig)
             for info in self._nodes
             if is_selected(spec, info)
             for card in info.cards
-            if selector.accepts(card.uuid, card.model)
-        )
-        return max((size for size in sizes if size > 0), default=None)
+            if selector.accepts(card.uuid, card.model, card.mig)
+        }
+        return tuple(CardSize(size, mig) for size, mig in sorted(sizes) if size > 0)
 
     def _never_fits(self, request: PodRequest, _origins: Hashable) -> NeverFits | None:
         return never_fits(request, self._empty_nodes(request.selector), self._models)
@@ -53,13 +53,13 @@ class _Hardware:
     def _find_empty_nodes(self, selector: CardSelector) -> list[tuple[CardRoom, ...]]:
         kinds = {
             tuple(
-                (c.model, max(0, c.memory_mib - self._headroom))
+                (c.model, max(0, c.memory_mib - self._headroom), c.mig)
                 for c in info.cards
-                if selector.accepts(c.uuid, c.model)
+                if selector.accepts(c.uuid, c.model, c.mig)
             )
             for info in self._nodes
         }
-        return [tuple(CardRoom(model, size, size) for model, size in kind) for kind in kinds]
+        return [tuple(CardRoom(model, size, size, mig=mig) for model, size, mig in kind) for kind in kinds]
 
 
 class LedgerView:
@@ -91,12 +91,16 @@ class LedgerView:
         return self._classes_by_resource.get(resource)
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
+        sizes = self.card_sizes(spec, request)
+        return sizes[-1].memory_mib if sizes else None
+
+    def card_sizes(self, spec: Json, request: PodRequest) -> tuple[CardSize, ...]:
         constraints = {
             "nodeName": spec.get("nodeName"),
             "nodeSelector": spec.get("nodeSelector"),
             "affinity": {"nodeAffinity": {REQUIRED: mapping(spec, "affinity", "nodeAffinity", REQUIRED)}},
         }
-        key, find = orjson.dumps(constraints), self._current().largest_card
+        key, find = orjson.dumps(constraints), self._current().card_sizes
         return (find if len(key) <= _LARGEST_KEY_BYTES else find.__wrapped__)(request.selector, key)
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:

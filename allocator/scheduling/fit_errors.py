@@ -74,6 +74,8 @@ def fit_error(demand: Demand, room: NodeRoom) -> FitError:
     if room.chooser is not None:
         return FitError("the card that the node's device plugin would pick has no room for it")
     where = "on one card" if request and request.same_card else "on the cards"
+    if any(card.mig for card in room.cards):
+        where += " (each takes a whole MIG instance)"
     most_free = max((card.free_mib for card in room.cards if card.takes_pods), default=0)
     return FitError(f"its containers do not fit together {where}, most free on one card is {_NUMBER} MiB", most_free)
 
@@ -87,7 +89,10 @@ def closest(shortfalls: Iterable[FitError]) -> dict[str, FitError]:
 
 
 def _card_error(request: PodRequest, cards: tuple[CardRoom, ...]) -> FitError | None:
-    wanted = [card for card in cards if card.selected and request.selector.accepts_model(card.model)]
+    wanted = [card for card in cards if card.selected and request.selector.accepts_kind(card.model, card.mig)]
+    if all(request.selector.mig not in (None, card.mig) for card in cards):
+        wish, which = ("requires a MIG instance", "no") if request.selector.mig else ("avoids MIG instances", "every")
+        return FitError(f"the pod {wish}, and {which} card here is one", for_want_of_room=False)
     if not wanted:
         return FitError("no card matches the pod's model and UUID annotations", for_want_of_room=False)
     usable = [card for card in wanted if card.usable]
@@ -100,11 +105,32 @@ def _card_error(request: PodRequest, cards: tuple[CardRoom, ...]) -> FitError | 
     return None
 
 
+def _instance_error(subject: str, memory: str, share: Share, cards: list[CardRoom]) -> FitError | None:
+    """Why a share that fits no card gets no MIG instance. None where the other cards tell more."""
+    instances = [card for card in cards if card.mig]
+    only_instances = len(instances) == len(cards)
+    if share.cards > 1:
+        wording = f"{subject} {share.cards} cards, and a container gets at most one MIG instance"
+        return FitError(wording, for_want_of_room=False) if only_instances else None
+    free = [card.size_mib for card in instances if card.takes_pods and card.free_mib == card.size_mib]
+    if any(map(share.fits_instance, free)):
+        paid_for = any(0 < share.memory_on(card.size_mib, card.mig) <= card.size_mib for card in cards)
+        wording = f"{subject} {memory}, and each free MIG instance with that is above its quota charge of {_NUMBER} MiB"
+        return FitError(wording, share.charged_mib or 0, paid_for)
+    if not only_instances:
+        return None
+    if not free:
+        return FitError(f"{subject} {memory}, and every MIG instance that it may use is taken")
+    return FitError(f"{subject} {memory}, the largest free MIG instance has {_NUMBER} MiB", max(free))
+
+
 def _share_error(subject: str, share: Share, cards: list[CardRoom]) -> FitError | None:
     fitting = sum(card.takes_pods and holds(card, share) for card in cards)
     if fitting >= share.cards:
         return None
     memory = f"{share.memory_percent}% of a card's memory" if share.memory_mib is None else f"{share.memory_mib} MiB"
+    if found := _instance_error(subject, memory, share, cards):
+        return found
     if share.exclusive:
         size = "" if share.memory_mib is None else f" of {memory}"
         return FitError(f"{subject} {counted(share.cards, 'idle card')}{size}, most on one node is {_NUMBER}", fitting)

@@ -11,8 +11,8 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from allocator.state.demand import Demand
-from allocator.state.room import Assignment, CardRoom, NodeRoom
-from gpuslice.core.pods import Phase
+from allocator.state.room import Assignment, CardRoom, NodeRoom, taken_per_card
+from gpuslice.core.pods import Phase, peak
 from gpuslice.core.request.model import PodRequest, Share
 
 STEPS_PER_NODE = 10_000
@@ -40,12 +40,12 @@ def tightest(card: CardRoom, share: Share) -> float:
 
 
 def eligible(card: CardRoom, request: PodRequest) -> bool:
-    return card.offered and request.selector.accepts_model(card.model)
+    return card.offered and request.selector.accepts_kind(card.model, card.mig)
 
 
 def holds(card: CardRoom, share: Share) -> bool:
     """Whether an eligible card has the memory and cores for this share."""
-    fits = 0 < share.memory_on(card.size_mib) <= card.free_mib and share.cores <= card.free_cores
+    fits = 0 < share.memory_on(card.size_mib, card.mig) <= card.free_mib and share.cores <= card.free_cores
     return fits and not (share.exclusive and card.pods)
 
 
@@ -112,7 +112,8 @@ class _Search:
     """
 
     def __init__(self, request: PodRequest, cards: dict[int, CardRoom], rank: CardRank, effort: Effort) -> None:
-        self._containers = request.containers
+        self._request, self._containers = request, request.containers
+        self._has_instances = any(card.mig for card in cards.values())
         self._cards = dict(cards)
         self._states = {position: _state(card) for position, card in cards.items()}
         self._rank = rank
@@ -143,12 +144,23 @@ class _Search:
             return None
         if not all(len(self._options(c.share)) >= c.share.cards for c in self._containers) or not self._place(0):
             return None
+        return self._assignment()
+
+    def _assignment(self) -> Assignment:
+        chosen = dict(self._chosen)
         for number, options in self._init_options.items():
             # On a card that the pod holds anyway, an init container costs little or nothing.
-            held = {position for chosen in self._chosen.values() for position in chosen}
-            options.sort(key=lambda position: position not in held)
-            self._chosen[number] = tuple(options[: self._containers[number].share.cards])
-        return tuple(tuple(sorted(self._chosen[number])) for number in range(len(self._containers)))
+            held = {position for positions in chosen.values() for position in positions}
+            chosen[number] = tuple(sorted(options, key=lambda p: p not in held)[: self._containers[number].share.cards])
+        return tuple(tuple(sorted(chosen[number])) for number in range(len(self._containers)))
+
+    def _is_paid_for(self) -> bool:
+        """Whether quota covers the pod's MIG instances. It counts on init containers reusing what the others hold."""
+        if not (self._has_instances and self._init_options) or not all(c.share.charged_mib for c in self._containers):
+            return True
+        taken = taken_per_card(self._request, self._assignment(), self._cards)
+        charged = peak((c.phase, c.share.cards * (c.share.charged_mib or 0)) for c in self._containers)
+        return not any(self._cards[p].mig for p in taken) or sum(memory for memory, _ in taken.values()) <= charged
 
     def _options(self, share: Share) -> list[int]:
         self._spend()
@@ -162,7 +174,7 @@ class _Search:
 
     def _place(self, depth: int) -> bool:
         if depth == len(self._order):
-            return True
+            return self._is_paid_for()
         self._spend()
         situation = (depth, *sorted(self._states.values()))
         if situation in self._dead_ends:
@@ -178,7 +190,7 @@ class _Search:
             for chosen in _distinct_choices(options, [self._states[p] for p in options], share.cards):
                 before = [(position, self._cards[position], self._states[position]) for position in chosen]
                 for position, card, _ in before:
-                    after = card.adding(share.memory_on(card.size_mib), share.cores, pods=0)
+                    after = card.adding(share.memory_on(card.size_mib, card.mig), share.cores, pods=0)
                     self._cards[position], self._states[position] = after, _state(after)
                 self._chosen[number] = chosen
                 if self._place(depth + 1):

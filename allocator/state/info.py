@@ -116,7 +116,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         uid=metadata.get("uid", ""),
         offer=offer,
         problem=problem,
-        cordoned=frozenset(card.uuid for card in cards if card.uuid in cordons or str(card.index) in cordons),
+        cordoned=frozenset(card.uuid for card in cards if cordons and cordons & card.known_as),
         cpu_milli=scaled(str(allocatable.get("cpu", 0)), 1000),
         memory_bytes=scaled(str(allocatable.get("memory", 0))),
         resources={_shared_text(name): scaled(str(amount)) for name, amount in allocatable.items() if "/" in name},

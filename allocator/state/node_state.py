@@ -98,6 +98,7 @@ class NodeState:
             usable=card.healthy and card.uuid not in self.info.cordoned,
             numa=card.numa,
             nvlink=tuple(positions[index] for index in card.nvlink if index in positions),
+            mig=card.mig,
         )
         return room
 
@@ -150,7 +151,8 @@ class NodeState:
         cards, headroom = self.info.cards, self._settings.headroom_mib
         containers = {
             c.name: tuple(
-                Grant(cards[p].uuid, c.share.memory_on(cards[p].memory_mib - headroom), c.share.cores) for p in chosen
+                Grant(card.uuid, c.share.memory_on(card.memory_mib - headroom, card.mig), c.share.cores)
+                for card in map(cards.__getitem__, chosen)
             )
             for c, chosen in zip(request.containers, assignment, strict=True)
         }

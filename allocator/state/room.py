@@ -3,7 +3,7 @@
 Equal rooms are one object, so fit and cost are computed once for all the nodes that share a room.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
@@ -34,6 +34,8 @@ class CardRoom(NamedTuple):
     numa: int | None = None
     # Positions of the cards that NVLink joins it to.
     nvlink: tuple[int, ...] = ()
+    # A MIG instance, which one container takes whole.
+    mig: bool = False
 
     @property
     def takes_pods(self) -> bool:
@@ -100,12 +102,12 @@ NO_ROOM = NodeRoom().shared()
 
 
 def taken_per_card(
-    request: PodRequest, assignment: Assignment, cards: tuple[CardRoom, ...]
+    request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]
 ) -> dict[int, tuple[int, int]]:
     """Map each assigned card's position to the peak MiB and cores that the pod would hold on it."""
     assigned, taken = list(zip(request.containers, assignment, strict=True)), {}
     for position in sorted({position for chosen in assignment for position in chosen}):
         there = [c for c, chosen in assigned if position in chosen]
-        memory = peak([(c.phase, c.share.memory_on(cards[position].size_mib)) for c in there])
+        memory = peak([(c.phase, c.share.memory_on(cards[position].size_mib, cards[position].mig)) for c in there])
         taken[position] = (memory, peak([(c.phase, c.share.cores) for c in there]))
     return taken

@@ -80,7 +80,7 @@ class Snapshot:
     def _marked(self, node: str, room: NodeRoom, selector: CardSelector, made: dict[object, NodeRoom]) -> NodeRoom:
         if not room.cards:
             return room
-        accepted = tuple([selector.accepts(card.uuid, card.model) for card in self._nodes[node].info.cards])
+        accepted = tuple([selector.accepts(c.uuid, c.model, c.mig) for c in self._nodes[node].info.cards])
         if all(accepted):
             return room
         if (room, accepted) not in made:

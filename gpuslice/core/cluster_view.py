@@ -1,8 +1,8 @@
 """What admission may ask about the cluster. The allocator answers; no answer reserves or writes anything."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ContainerRequest, PodRequest
@@ -22,6 +22,13 @@ class NeverFits:
     container: ContainerRequest | None = None
     limit: int = 0
     models: tuple[str, ...] = ()
+    # MIG instances are what the pod would have to use, and a container takes one of them whole.
+    mig: bool = False
+
+
+class CardSize(NamedTuple):
+    memory_mib: int
+    mig: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +62,9 @@ class Preview:
 class ClusterView(Protocol):
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         """The memory of the largest card that the pod's annotations, node selector and required affinity allow."""
+
+    def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
+        """The sizes of all the cards that `largest_card_mib` chooses from."""
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         """Why no node could hold the request even if empty. None if one could, or if no GPU node is known."""

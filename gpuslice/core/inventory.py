@@ -14,7 +14,7 @@ MOST_CARDS = 256
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """One GPU that a node offers."""
+    """One GPU, or one MIG instance of a GPU, that a node offers."""
 
     uuid: str
     index: int
@@ -29,6 +29,23 @@ class Card:
     nvlink: tuple[int, ...] = ()
     # The most pods that the node's device plugin allows on the card, if it has a limit.
     max_pods: int | None = None
+    # For a MIG instance, the UUID and the index of the card that it is part of.
+    parent: str = ""
+    parent_index: int | None = None
+
+    @property
+    def mig(self) -> bool:
+        return bool(self.parent)
+
+    @property
+    def known_as(self) -> set[str]:
+        """The UUIDs and indexes by which an operator can name the card. An instance answers to its parent's too."""
+        return {str(name) for name in (self.uuid, self.index, self.parent, self.parent_index) if name not in (None, "")}
+
+
+def instance_index(parent_index: int, slot: int) -> int:
+    """Numbers a MIG instance apart from every card, and from how other cards are divided: card 0 has 100 to 106."""
+    return 100 * (parent_index + 1) + slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +113,7 @@ def check_cards(cards: Sequence[Card]) -> None:
 
 def _encode_card(card: Card) -> Json:
     optional = {"reason": card.reason, "numa": card.numa, "nvlink": card.nvlink, "maxPods": card.max_pods}
+    optional |= {"parent": card.parent, "parentIndex": card.parent_index}
     return {
         "uuid": card.uuid,
         "index": card.index,
@@ -117,4 +135,6 @@ def _decode_card(value: Json) -> Card:
         numa=take(value, "numa", int) if "numa" in value else None,
         nvlink=tuple(dict.fromkeys(peer for peer in take(value, "nvlink", list, []) if isinstance(peer, int))),
         max_pods=take(value, "maxPods", int) if "maxPods" in value else None,
+        parent=take(value, "parent", str, ""),
+        parent_index=take(value, "parentIndex", int) if "parentIndex" in value else None,
     )

@@ -19,6 +19,7 @@ AVOID_MODELS = PREFIX + "avoid-models"
 USE_UUIDS = PREFIX + "use-uuids"
 AVOID_UUIDS = PREFIX + "avoid-uuids"
 POLICY = PREFIX + "policy"
+MIG = PREFIX + "mig"
 # The label on a pod of `gpuslice verify`.
 VERIFY = PREFIX + "verify"
 # The label on a sandbox's node that runs no container.

@@ -23,16 +23,14 @@ def route(spec: Json, request: PodRequest | None, context: Context, outcome: Out
     settings = context.settings
     managed = settings.managed_resources
     wanted = requests_by_position(request)
-    card_mib = 0
-    if request is not None and any(quota.depends_on_card(c.share) for c in request.containers):
-        card_mib = quota.largest_card_mib(spec, request, context)
+    charges = quota.charges_mib(spec, request, context) if request is not None else {}
 
     for container in containers_of(spec):
         limits = container.limits
         missing = {k: v for k, v in container.requests.items() if k not in limits and k in managed}
         if (gpu := wanted.get((container.field, container.position))) is not None:
             missing = {**_needed_by_plugin(container, gpu, settings), **missing}
-            _write_resources(container, missing, _own_resources(gpu, card_mib, settings), outcome)
+            _write_resources(container, missing, _own_resources(charges[gpu.share], settings), outcome)
         elif missing and (request is not None or _asks_for_a_share(spec, settings)):
             _write_resources(container, missing, {}, outcome)
 
@@ -81,7 +79,8 @@ def is_routed(spec: Json, request: PodRequest, context: Context) -> bool:
         limits = container.limits
         if amount_of(limits.get(names.SLOT)) != (1 if settings.uses_own_plugin else None):
             return False
-        if not quota.covers(limits.get(names.TOTAL_MEMORY), gpu.share) or _needed_by_plugin(container, gpu, settings):
+        charged = quota.covers(limits.get(names.TOTAL_MEMORY), gpu.share, offers_mig=settings.offers_mig)
+        if not charged or _needed_by_plugin(container, gpu, settings):
             return False
     return True
 
@@ -142,9 +141,8 @@ def _needed_by_plugin(container: Container, gpu: ContainerRequest, settings: Set
     return {name: value for name, value in extra.items() if name not in container.limits}
 
 
-def _own_resources(gpu: ContainerRequest, card_mib: int, settings: Settings) -> dict[str, str | None]:
-    total = f"{quota.charge_mib(gpu.share, card_mib)}Mi"
-    return {names.SLOT: "1" if settings.uses_own_plugin else None, names.TOTAL_MEMORY: total}
+def _own_resources(charge_mib: int, settings: Settings) -> dict[str, str | None]:
+    return {names.SLOT: "1" if settings.uses_own_plugin else None, names.TOTAL_MEMORY: f"{charge_mib}Mi"}
 
 
 def _write_resources(container: Container, missing: Json, own: dict[str, str | None], outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ from gpuslice.core.cluster_view import NeverFits
 from gpuslice.core.errors import Finding, counted, quoted
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.request.model import ContainerRequest, Origin, PodRequest
+from gpuslice.core.request.parse import several_instances
 from gpuslice.core.request.selector import selecting_annotations
 from gpuslice.core.settings.dialects import Role
 from gpuslice.core.settings.install import Settings
@@ -15,7 +16,7 @@ _MOST_LISTED = 8
 
 
 def never_fits_finding(never: NeverFits, template: PodTemplate, request: PodRequest, settings: Settings) -> Finding:
-    selecting = selecting_annotations(template.annotations)
+    selecting = selecting_annotations(template.annotations, request.selector)
     if never.cause == "selector":
         return _no_card_matches(never, template, selecting)
 
@@ -25,11 +26,14 @@ def never_fits_finding(never: NeverFits, template: PodTemplate, request: PodRequ
     container = never.container
     if container is None or container.origin is None or never.cause == "together":
         how = "on one card, as their dialect requires" if request.same_card else "on any one node"
+        largest += ", and each container takes a whole MIG instance" if never.mig else ""
         sizes = _listed([*map(_size, request.containers)])
         message = f"the GPU containers ({sizes}) do not fit together {how}: {largest}; ask for less or split the pod"
         return Finding(child(template.spec_path, "containers"), message)
     if never.cause == "memory":
         return _too_much_memory(never, container, container.origin, template, largest)
+    if never.mig:
+        return several_instances(container.origin)
     return _too_many_cards(never, container, container.origin, allowed)
 
 
@@ -49,7 +53,7 @@ def _too_much_memory(
     if dialect.memory_unit_mib > 1 and written is not None:
         asked = f"{quoted(written)} is {asked}, since this resource counts {dialect.memory_unit}. That"
     most = never.limit // dialect.memory_unit_mib
-    can_spread = dialect.base in ("hami", "volcano-vgpu")
+    can_spread = dialect.base in ("hami", "volcano-vgpu") and not never.mig
     spread = f", or spread it over cards with {dialect.resources['count']}" if can_spread else ""
     return origin.finding(f"{asked} can never fit: {largest}; write at most {most}{spread}", "memory")
 

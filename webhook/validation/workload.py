@@ -10,6 +10,7 @@ from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.admission import WorkloadKind
 from webhook.context import Context
 from webhook.mutation.pod import node_name_warning
+from webhook.mutation.quota import as_charged
 from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import templates_in, workload_kind
@@ -36,7 +37,8 @@ def validate_workload(review: Review, context: Context) -> Outcome:
             note = ". This update is allowed, but new pods will be denied"
             return Outcome(warnings=[problem.with_suffix(note) for problem in outcome.problems] + outcome.warnings)
     if requests and review.dry_run and not outcome.problems:
-        outcome.preview = preview_lines(requests, context.cluster, updating=updating)
+        charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
+        outcome.preview = preview_lines(charged, context.cluster, updating=updating)
     return outcome
 
 

@@ -20,18 +20,26 @@ class Share:
     memory_mib: int | None = None
     memory_percent: int = 100
     cores: int = 0
-    # What quota was charged for each card. A percentage is never granted more, even of a card that joined later.
+    # What quota was charged for each card. No percentage and no MIG instance is granted beyond it.
     charged_mib: int | None = None
 
     @property
     def exclusive(self) -> bool:
         return self.cores == ALL_CORES
 
-    def memory_on(self, card_mib: int) -> int:
+    def memory_on(self, card_mib: int, mig: bool = False) -> int:
+        """The MiB that the share takes of such a card. It takes all of a MIG instance, or 0 if it cannot use it."""
+        if mig:
+            paid_for = self.charged_mib is None or card_mib <= self.charged_mib
+            return card_mib if paid_for and self.fits_instance(card_mib) else 0
         if self.memory_mib is not None:
             return self.memory_mib
         memory = max(1, card_mib * self.memory_percent // 100)
         return memory if self.charged_mib is None else min(memory, self.charged_mib)
+
+    def fits_instance(self, instance_mib: int) -> bool:
+        # Most drivers show a process one instance only, and hide it beside a whole card.
+        return self.cards == 1 and (self.memory_mib or 1) <= instance_mib
 
 
 @dataclass(frozen=True, slots=True)

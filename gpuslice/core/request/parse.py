@@ -10,7 +10,7 @@ from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.pods import Container, containers_of
 from gpuslice.core.quantity import MIB, QuantityError, parse_quantity, quantity_or_none
 from gpuslice.core.rawjson import Json
-from gpuslice.core.request.model import ContainerRequest, Origin, PodRequest, Share
+from gpuslice.core.request.model import ALL_CORES, ContainerRequest, Origin, PodRequest, Share
 from gpuslice.core.request.selector import TENCENT_CORE_LIMIT, read_selection
 from gpuslice.core.request.shares import BYTES_FROM, ParsedShare
 from gpuslice.core.settings.dialects import Dialect, Role
@@ -62,15 +62,25 @@ def read_request(
         return reading
     if settings.device_plugin == "tencent":
         annotations = {key: value for key, value in annotations.items() if key != TENCENT_CORE_LIMIT}
-    selection = read_selection(annotations, annotations_path)
+    selection = read_selection(annotations, annotations_path, offers_mig=settings.offers_mig)
     reading.problems += selection.problems
     reading.warnings += selection.warnings
+    if selection.selector.mig:
+        reading.problems += (several_instances(c.origin) for c in containers if c.origin and c.share.cards > 1)
     if containers:
         same_card = _needs_one_card(containers, reading)
         reading.request = PodRequest(
             containers, same_card, selection.selector, selection.node_policy, selection.card_policy
         )
     return reading
+
+
+def several_instances(origin: Origin) -> Finding:
+    """Denies a container that could have its several cards only as MIG instances."""
+    # Tencent's dialect counts cards in hundreds of cores.
+    role: Role = "count" if "count" in origin.dialect.resources else "cores"
+    one = 1 if role == "count" else ALL_CORES
+    return origin.finding(f"a container gets at most one MIG instance, and no card beside it; write {one}", role)
 
 
 def _wants_only_whole_gpus(asking: list[tuple[Container, list[str]]], settings: Settings) -> bool:
@@ -171,7 +181,7 @@ def _whole_instead(amount: Fraction, dialect: Dialect, role: Role) -> str:
 
 
 def _with_charge(share: Share, container: Container) -> Share:
-    if share.memory_mib is not None or (charged := quantity_or_none(container.limits.get(names.TOTAL_MEMORY))) is None:
+    if (charged := quantity_or_none(container.limits.get(names.TOTAL_MEMORY))) is None:
         return share
     return replace(share, charged_mib=max(1, charged // (MIB * share.cards)))
 

@@ -19,28 +19,27 @@ _AVOID_UUIDS = (names.AVOID_UUIDS, "nvidia.com/nouse-gpuuuid", "volcano.sh/vgpu-
 _HAMI_NODE_POLICY = "hami.io/node-scheduler-policy"
 _HAMI_CARD_POLICY = "hami.io/gpu-scheduler-policy"
 TENCENT_CORE_LIMIT = "tencent.com/vcuda-core-limit"
+_MODES = ("nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode")
+_MIG_CHOICES = {"require": True, "avoid": False}
 _POLICIES: dict[str, PolicyName] = {"pack": "pack", "binpack": "pack", "spread": "spread"}
 
-_WRITTEN_BY_USERS = (names.USE_MODELS, names.AVOID_MODELS, names.USE_UUIDS, names.AVOID_UUIDS, names.POLICY)
+_WRITTEN_BY_USERS = (names.USE_MODELS, names.AVOID_MODELS, names.USE_UUIDS, names.AVOID_UUIDS, names.POLICY, names.MIG)
 _WRITTEN_BY_US = (names.ALLOCATION, names.NUDGE, names.SETTINGS_DIGEST)
 _UNKNOWN_KEYS_NAMED = 5
 # Each model is matched against each card, and selectors are kept as cache keys.
 _MOST_MODELS = 32
 _MOST_UUIDS = 256
 _LONGEST_NAME = 100
-_NO_MODES = "gpuslice shares cards by memory and cores, without MIG or MPS"
+_NO_MIG = "MIG instances are offered only by gpuslice's own device plugin, once an operator sets plugin.mig"
 # Annotation -> the values that ask for nothing more than we do anyway, and what we do instead.
 _NOT_HONOURED = {
     "nvidia.com/numa-bind": (("false",), "cards on one NUMA node are preferred, not required"),
     "hami.io/device-scoring-weights": ((), f"choose pack or spread with {names.POLICY}"),
-    "nvidia.com/vgpu-mode": (("hami-core",), _NO_MODES),
-    "volcano.sh/vgpu-mode": (("hami-core",), _NO_MODES),
     "volcano.sh/vgpu-podgroup-policy": ((), f"pod groups are not considered; {names.POLICY}: spread comes closest"),
     TENCENT_CORE_LIMIT: ((), "it takes effect only under Tencent's device plugin"),
 }
-_READ = frozenset(
-    (*_USE_MODELS, *_AVOID_MODELS, *_USE_UUIDS, *_AVOID_UUIDS, _HAMI_NODE_POLICY, _HAMI_CARD_POLICY, *_NOT_HONOURED)
-)
+_BY_NAME = (*_USE_MODELS, *_AVOID_MODELS, *_USE_UUIDS, *_AVOID_UUIDS)
+_READ = frozenset((*_BY_NAME, *_MODES, _HAMI_NODE_POLICY, _HAMI_CARD_POLICY, *_NOT_HONOURED))
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +50,20 @@ class CardSelector:
     avoid_models: tuple[str, ...] = ()
     use_uuids: frozenset[str] = frozenset()
     avoid_uuids: frozenset[str] = frozenset()
+    # True accepts only MIG instances, False only other cards, and None both.
+    mig: bool | None = None
 
     def accepts_model(self, model: str) -> bool:
         model = model.lower()
         wanted = not self.use_models or any(part in model for part in self.use_models)
         return wanted and not any(part in model for part in self.avoid_models)
 
-    def accepts(self, uuid: str, model: str) -> bool:
+    def accepts_kind(self, model: str, mig: bool) -> bool:
+        return self.mig in (None, mig) and self.accepts_model(model)
+
+    def accepts(self, uuid: str, model: str, mig: bool = False) -> bool:
         wanted = not self.use_uuids or uuid in self.use_uuids
-        return wanted and uuid not in self.avoid_uuids and self.accepts_model(model)
+        return wanted and uuid not in self.avoid_uuids and self.accepts_kind(model, mig)
 
 
 ANY_CARD = CardSelector()
@@ -87,12 +91,13 @@ def deciding_annotations(annotations: Json) -> Json:
     return {key: value for key, value in annotations.items() if key in _READ or key in _WRITTEN_BY_USERS}
 
 
-def selecting_annotations(annotations: Json) -> list[str]:
-    """The keys of the annotations that narrow the pod's choice of cards."""
-    return [key for key in (*_USE_MODELS, *_AVOID_MODELS, *_USE_UUIDS, *_AVOID_UUIDS) if annotations.get(key)]
+def selecting_annotations(annotations: Json, selector: CardSelector = ANY_CARD) -> list[str]:
+    """The keys of the annotations that narrow the pod's choice of cards. `selector` is what they were read as."""
+    on_mig = [] if selector.mig is None else _mig_annotations(annotations)[:1]
+    return [key for key in _BY_NAME if annotations.get(key)] + on_mig
 
 
-def read_selection(annotations: Json, path: str = "metadata.annotations") -> Selection:
+def read_selection(annotations: Json, path: str = "metadata.annotations", *, offers_mig: bool = False) -> Selection:
     selection = Selection()
     for key in annotations:
         if str(key).startswith(_THEIR_DOMAINS) and (meant := _BY_SQUEEZED.get(_squeezed(key), key)) != key:
@@ -117,6 +122,7 @@ def read_selection(annotations: Json, path: str = "metadata.annotations") -> Sel
         avoid_models=tuple(sorted({model.lower() for model in every(_AVOID_MODELS)})),
         use_uuids=frozenset(first(_USE_UUIDS)),
         avoid_uuids=frozenset(every(_AVOID_UUIDS)),
+        mig=_read_mig(relevant, path, selection, offers_mig),
     )
     if excess := _excess(selection.selector):
         selection.selector = ANY_CARD
@@ -135,6 +141,41 @@ def _excess(selector: CardSelector) -> str:
     if long := next((name for name in (*models, *uuids) if len(name) > _LONGEST_NAME), None):
         return f"{quoted(long)} is too long for a GPU model or UUID; separate the names with commas"
     return ""
+
+
+def _mig_annotations(annotations: Json) -> list[str]:
+    """The keys that speak of MIG. The first decides."""
+    return [key for key in (names.MIG, *_MODES) if annotations.get(key)]
+
+
+def _read_mig(annotations: dict[str, str], path: str, selection: Selection, offers_mig: bool) -> bool | None:
+    def ours(at: str, value: str) -> bool | None:
+        if (wanted := _MIG_CHOICES.get(value.strip())) is None:
+            message = f"{quoted(value)} is not a choice; write require or avoid, or remove it to accept any card"
+            selection.problems.append(Finding(at, message))
+        elif wanted and not offers_mig:
+            selection.problems.append(Finding(at, f"{_NO_MIG}; remove the annotation, or ask for that"))
+        return wanted
+
+    def theirs(at: str, value: str) -> bool | None:
+        # HAMi takes a card whose mode occurs anywhere in the value, so it can list several.
+        modes = set(comma_list(value.lower()))
+        if others := sorted(modes - {"hami-core", "mig"}):
+            message = f"{quoted(','.join(others))} is not honoured; gpuslice knows hami-core and mig, and has no MPS"
+            selection.warnings.append(Finding(at, message))
+        wanted = None if ("mig" in modes) == ("hami-core" in modes) else "mig" in modes
+        if wanted and not offers_mig:
+            selection.warnings.append(Finding(at, f"not honoured here; {_NO_MIG}"))
+        return wanted
+
+    keys = _mig_annotations(annotations)
+    choices = [(ours if key == names.MIG else theirs)(child(path, MapKey(key)), annotations[key]) for key in keys]
+    if not keys or not offers_mig:
+        return None
+    for key, choice in zip(keys, choices, strict=True):
+        if choice not in (None, choices[0]):
+            selection.warnings.append(Finding(child(path, MapKey(key)), f"ignored, because {keys[0]} is also set"))
+    return choices[0]
 
 
 def _read_policies(annotations: dict[str, str], path: str, selection: Selection) -> None:

@@ -147,6 +147,10 @@ class Settings(Section):
     def uses_own_plugin(self) -> bool:
         return self.device_plugin == "gpuslice" or self.moving_to_own_plugin
 
+    @property
+    def offers_mig(self) -> bool:
+        return self.plugin.mig and self.uses_own_plugin
+
     @cached_property
     def digest(self) -> str:
         """A short hash that is equal for equal settings, however the file was written."""

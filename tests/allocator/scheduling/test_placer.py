@@ -17,7 +17,7 @@ from gpuslice.core.pods import Phase
 from gpuslice.core.request.model import ContainerRequest, PodRequest, Share
 from gpuslice.core.request.selector import CardSelector
 from tests.allocator.policy.placing import Placing
-from tests.builders import CORES, COUNT, MEMORY, ledger_of, node, tenant
+from tests.builders import CORES, COUNT, MEMORY, instances, ledger_of, node, tenant
 
 
 def random_node(name, chance):
@@ -33,6 +33,7 @@ def random_node(name, chance):
         )
         for index in range(chance.choice((0, 1, 2, 4, 9)))
     ]
+    cards += instances(name, *chance.choices((4864, 8000, 20096), k=chance.choice((0, 0, 3))), parent_index=9)
     allocatable = {names.SLOT: chance.choice(("0", "3", "512", "512")), **chance.choice(({}, {}, {COUNT: "2"}))}
     return node(name, *cards, draining=chance.random() < 0.1, allocatable=allocatable)
 
@@ -50,6 +51,8 @@ def random_demand(chance):
         *[CardSelector()] * 4,
         CardSelector(use_models=("t4",)),
         CardSelector(avoid_models=("t4",)),
+        CardSelector(mig=True),
+        CardSelector(mig=False),
         CardSelector(use_uuids=frozenset({"n1-0", "n2-0", "n2-1"})),
         CardSelector(avoid_uuids=frozenset({"n1-0", "n3-1"})),
     )
@@ -67,9 +70,9 @@ def test_it_offers_exactly_the_nodes_that_fit_and_overbooks_nothing(seed):
     placing = Placing(*(random_node(f"n{n}", chance) for n in range(10)), maxPodsPerGpu=3, headroomMiB=seed % 2 * 100)
     ledger, placer = placing.ledger, placing.placer
     nodes = [*ledger.rooms, "unknown"]
-    demands = [random_demand(chance) for _ in range(25)]
+    demands = [random_demand(chance) for _ in range(40)]
     offers = 0
-    for _ in range(120):
+    for _ in range(160):
         demand = chance.choice(demands)
         rooms, offered = placer.rooms_seen_by(demand, nodes), placer.fitting(demand, nodes)
         assert [each.node for each in offered] == [name for name in nodes if fits(demand, rooms[name])]
