@@ -1,30 +1,28 @@
-"""Builds the project's image with buildah and no registry, on a base made from this machine's Python."""
+"""Builds the project's image with buildah and no registry, on the Debian that the default base is made of."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
+import tempfile
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
+from gpuslice.sandbox.binaries import cache_directory
 from gpuslice.sandbox.kubelet.images import linked_libraries
 
 BASE = "localhost/python-base:1"
 ROOT = Path(__file__).parents[2]
 
-# The C and C++ runtime that manylinux wheels may count on.
-_RUNTIME = (
-    "libstdc++.so.6",
-    "libgcc_s.so.1",
-    "libz.so.1",
-    "libpthread.so.0",
-    "libdl.so.2",
-    "librt.so.1",
-    "libutil.so.1",
-)
-_UNNEEDED = shutil.ignore_patterns(
-    "site-packages", "dist-packages", "test", "idlelib", "config-*", "_tkinter*", "*.opt-?.pyc"
-)
+_DEBIAN, _ITS_PYTHON = "trixie", "3.13"
+
+
+def why_no_image():
+    if missing := [tool for tool in ("buildah", "debootstrap") if not shutil.which(tool)]:
+        return f"install {' and '.join(missing)}"
+    return "it needs root" if os.geteuid() else None
 
 
 def run(*command):
@@ -39,51 +37,42 @@ class Builder:
     def __init__(self, folder):
         self._folder = folder
         self._buildah = ["buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/run"]
+        self._isolation = ["--isolation=oci", "--network=host", f"--cni-config-dir={folder}/cni"]
 
     def project_image(self, name):
         wheels = self._folder / "wheels"
         # Fetched out here, with the user's pip configuration, so the build itself needs no index.
         download = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", f"--dest={wheels}"]
-        run(*download, "-r", ROOT / "requirements.lock", "hatchling")
-        self._from_files(BASE, self._python_root(), "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/wheels")
+        run(*download, f"--python-version={_ITS_PYTHON}", "hatchling", *_locked_packages())
+        self._from_files(BASE, _debian_with_python(), "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/wheels")
         run(
-            *(*self._buildah, "bud", "--isolation=oci", "--network=host", f"--cni-config-dir={self._folder}/cni"),
-            *("--pull-never", f"--build-arg=BASE={BASE}", f"--volume={wheels}:/wheels:ro", f"--tag={name}", ROOT),
+            *(*self._buildah, "bud", *self._isolation, "--pull-never", f"--build-arg=BASE={BASE}"),
+            *(f"--volume={wheels}:/wheels:ro", f"--tag={name}", ROOT),
         )
         return self._archive(name)
+
+    def files_of(self, name):
+        """The root folder of a new container of this image."""
+        container = run(*self._buildah, "from", "--pull-never", name).strip()
+        return Path(run(*self._buildah, "mount", container).strip())
 
     def image_of_program(self, name, program):
         root = self._folder / program.name
         (root / "usr/local/bin").mkdir(parents=True)
         shutil.copy(program, root / "usr/local/bin")
         # For the loader, which a position-independent program needs and ldd does not list for it.
-        _copy_libraries(root, [program, Path(sys.executable).resolve()])
+        for path in linked_libraries([program, Path(sys.executable).resolve()]).values():
+            target = root / path.relative_to("/")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target)
         self._from_files(name, root)
         return self._archive(name)
-
-    def _python_root(self):
-        root, python = self._folder / "base", Path(sys.executable).resolve()
-        library = Path(sysconfig.get_path("stdlib"))
-        shutil.copytree(library, root / library.relative_to("/"), ignore=_UNNEEDED)
-        for folder in ("bin", "etc", "tmp", "usr/local/bin"):
-            (root / folder).mkdir(parents=True, exist_ok=True)
-        _copy(root, python)
-        (root / "usr/local/bin/python3").symlink_to(python)
-        shutil.copy(shutil.which("busybox"), root / "bin/sh")
-        # Debian keeps the wheels that `venv` installs outside the library.
-        for wheel in Path("/usr/share/python-wheels").glob("*.whl"):
-            _copy(root, wheel)
-        libc = re.search(r"(/\S+)/libc\.so\.6", run("ldd", python))[1]
-        runtime = [Path(libc, name) for name in _RUNTIME]
-        for path in runtime:
-            _copy(root, path)
-        _copy_libraries(root, [python, *runtime, *library.glob("lib-dynload/*.so")])
-        return root
 
     def _from_files(self, name, root, *configuration):
         container = run(*self._buildah, "from", "scratch").strip()
         run(*self._buildah, "add", container, root, "/")
-        run(*self._buildah, "config", "--env=PATH=/usr/local/bin:/bin", *configuration, container)
+        path = "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        run(*self._buildah, "config", path, *configuration, container)
         run(*self._buildah, "commit", "--rm", container, name)
 
     def _archive(self, name):
@@ -92,12 +81,22 @@ class Builder:
         return archive
 
 
-def _copy(root, path):
-    target = root / path.relative_to("/")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(path, target)
+def _locked_packages():
+    """pip would judge the lock's markers by this Python, not by the base's."""
+    python = {"python_version": _ITS_PYTHON, "python_full_version": f"{_ITS_PYTHON}.0"}
+    locked = map(Requirement, (ROOT / "requirements.lock").read_text().splitlines())
+    return [f"{each.name}{each.specifier}" for each in locked if not each.marker or each.marker.evaluate(python)]
 
 
-def _copy_libraries(root, programs):
-    for path in linked_libraries(programs).values():
-        _copy(root, path)
+def _debian_with_python():
+    """Like the default base, it has apt and no compiler. It takes minutes to make, so it stays in the user's cache."""
+    root = cache_directory() / f"debian-{_DEBIAN}"
+    if not root.exists():
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root.parent) as drafts:
+            draft = Path(drafts) / "root"
+            run("unshare", "--mount", "debootstrap", "--variant=minbase", "--include=python3-venv", _DEBIAN, draft)
+            for package in draft.glob("var/cache/apt/archives/*.deb"):
+                package.unlink()
+            draft.rename(root)
+    return root

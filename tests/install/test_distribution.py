@@ -1,12 +1,16 @@
 """The main job, from an install that has no checkout beside it."""
 
+import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from gpuslice.limiter.build import SOURCES
+from gpuslice.limiter.portability import faults
 from tests.sandbox.demo_output import assert_shows_the_main_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(1200)]
@@ -51,6 +55,24 @@ def test_the_demo_runs_from_an_installed_package(binaries, repository, tmp_path,
 
     assert_shows_the_main_job(run("env/bin/gpuslice", "sandbox", "demo", cwd=tmp_path))
     assert run("env/bin/kubectl-gpuslice", "--version", cwd=tmp_path).startswith("gpuslice ")
+
+
+def test_a_wheel_has_the_limiters_sources_and_no_binary_and_builds_it_on_demand(repository, tmp_path):
+    (repository / "gpuslice/limiter/libgpuslice.so").write_text("left by a build for another machine")
+    assert not run("git", "status", "--porcelain", cwd=repository)
+    (repository / ".gitignore").unlink()
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=repository)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    assert not list(tmp_path.glob("installed/**/*.so"))
+    assert {file.name for file in tmp_path.glob("installed/gpuslice/limiter/src/*")} == set(os.listdir(SOURCES))
+
+    script = "from gpuslice.limiter import build; print(build.SOURCES, build.library())"
+    command = ["env", f"XDG_CACHE_HOME={tmp_path}/cache", sys.executable, "-c", script]
+    sources, library = map(Path, run(*command, cwd=tmp_path / "installed").split())
+
+    assert sources.is_relative_to(tmp_path / "installed") and library.is_relative_to(tmp_path / "cache")
+    assert faults(library) == []
 
 
 def test_make_demo_works_in_a_fresh_clone(binaries, repository):

@@ -1,7 +1,6 @@
 """The image and the chart as an operator uses them: every part of gpuslice is a pod on a real kubelet."""
 
 import json
-import shutil
 import threading
 from contextlib import contextmanager
 
@@ -21,14 +20,9 @@ from gpuslice.sandbox.nodes import parse_node
 from gpuslice.sandbox.real_node import RealNode
 from tests.cluster import Cluster, container, gpu_pod, wait_for
 from tests.deviceplugin.real_node import assert_reports_only, self_checking_pod
-from tests.install.images import ROOT, Builder
+from tests.install.images import ROOT
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.kubelet,
-    pytest.mark.timeout(1800),
-    pytest.mark.skipif(not shutil.which("buildah"), reason="NO IMAGE BUILD: buildah is not installed"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.kubelet, pytest.mark.timeout(1800)]
 
 _NAMESPACE = Install().namespace
 _SECRET = object_path("v1", "secrets", Install().certificate_secret, _NAMESPACE)
@@ -40,11 +34,10 @@ _KINDS = (
 
 
 @pytest.fixture(scope="module")
-def cluster(binaries, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    builder, real = Builder(folder), RealNode([parse_node("gpu-1=2x16384")])
+def cluster(binaries, builder, image):
+    real = RealNode([parse_node("gpu-1=2x16384")])
     archives = [
-        builder.project_image("localhost/gpuslice:0.1.0"),
+        image.archive,
         builder.image_of_program(
             f"registry.k8s.io/kube-scheduler:v{binaries.version}", binaries.path("kube-scheduler")
         ),
@@ -52,7 +45,6 @@ def cluster(binaries, tmp_path_factory):
     with ControlPlane(binaries, api_server_flags=real.api_server_flags) as plane, real.running(plane) as node:
         for archive in archives:
             node.import_image(archive)
-        shutil.rmtree(folder)
         plane.api.patch(node_path("gpu-1"), {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})
         cluster = Cluster(plane)
         cluster.node = node

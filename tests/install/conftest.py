@@ -1,0 +1,27 @@
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.install.images import Builder, why_no_image
+
+
+class Image(NamedTuple):
+    archive: Path
+    files: Path
+
+
+@pytest.fixture(scope="session")
+def builder(tmp_path_factory):
+    if reason := why_no_image():
+        pytest.skip(f"NO IMAGE BUILD: {reason}")
+    folder = tmp_path_factory.mktemp("images")
+    yield Builder(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def image(builder):
+    name = "localhost/gpuslice:0.1.0"
+    return Image(builder.project_image(name), builder.files_of(name))
