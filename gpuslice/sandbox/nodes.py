@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from gpuslice.core import names
 from gpuslice.core.errors import quoted
-from gpuslice.core.inventory import Card, Inventory
+from gpuslice.core.inventory import Card, Inventory, instance_index
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import Phase, containers_of, is_unbacked_mirror
 from gpuslice.core.rawjson import Json
@@ -25,6 +25,7 @@ from gpuslice.sandbox.waiting import SandboxError
 SIMULATED = names.SIMULATED
 
 _MOST_CARDS = 64
+_MOST_INSTANCES = 7
 _LARGEST_CARD_MIB = 2**24
 _NODE_NAME = re.compile(r"(?=.{1,63}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
@@ -73,21 +74,44 @@ def simulated_cards(node: str, sizes_mib: Iterable[int], model: str = "") -> tup
     )
 
 
+def simulated_instances(node: str, parent_index: int, sizes_mib: Iterable[int]) -> tuple[Card, ...]:
+    """Makes the MIG instances of a node's card with this index."""
+    parent = simulated_cards(node, [0] * (parent_index + 1))[parent_index]
+    return tuple(
+        Card(
+            f"MIG-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{slot}.{parent.uuid}')}",
+            instance_index(parent_index, slot),
+            f"Simulated MIG {mib}MiB",
+            mib,
+            max_pods=1,
+            parent=parent.uuid,
+            parent_index=parent_index,
+        )
+        for slot, mib in enumerate(sizes_mib)
+    )
+
+
 def parse_node(text: str) -> Node:
-    """Parses NAME=COUNTxMIB[+COUNTxMIB]."""
+    """Parses NAME=COUNTxMIB[+COUNTxMIB]. The groups that end in :mig are the instances of one further card."""
     name, _, written = text.partition("=")
-    groups = [re.fullmatch(r"([0-9]{1,9})x([0-9]{1,12})", group) for group in written.split("+")]
+    groups = [re.fullmatch(r"([0-9]{1,9})x([0-9]{1,12})(:mig)?", group) for group in written.split("+")]
     sizes = [(int(group[1]), int(group[2])) for group in groups if group]
+    whole, divided = ([(int(g[1]), int(g[2])) for g in groups if g and g[3] == kind] for kind in (None, ":mig"))
     if len(sizes) < len(groups):
         fix = "write NAME=COUNTxMIB, such as gpu-1=2x16384, or gpu-1=1x16384+1x24576 for mixed cards"
+        fix += ", or gpu-1=7x9984:mig for MIG instances"
     elif not _NODE_NAME.fullmatch(name):
         fix = "a name has up to 63 lower-case letters, digits, '-' and '.'"
     elif any(count < 1 for count, _ in sizes) or sum(count for count, _ in sizes) > _MOST_CARDS:
         fix = f"a node has from 1 to {_MOST_CARDS} cards"
     elif not all(1 <= mib <= _LARGEST_CARD_MIB for _, mib in sizes):
         fix = f"a card has from 1 to {_LARGEST_CARD_MIB} MiB"
+    elif sum(count for count, _ in divided) > _MOST_INSTANCES:
+        fix = f"a card has at most {_MOST_INSTANCES} MIG instances"
     else:
-        return Node(name, simulated_cards(name, (mib for count, mib in sizes for _ in range(count))))
+        cards = simulated_cards(name, (mib for count, mib in whole for _ in range(count)))
+        instances = simulated_instances(name, len(cards), (mib for count, mib in divided for _ in range(count)))
+        return Node(name, cards + instances)
     raise SandboxError(f"--node {quoted(text)}: {fix}")
 
 

@@ -39,6 +39,7 @@ def check_room(pod: Pod, admitted: Iterable[Pod], inventory: Inventory) -> None:
     skipped = {card.uuid: card.reason for card in inventory.skipped}
     # Only admitted pods count, so a false record fails its own pod and not an earlier one.
     taken = [grant for other in admitted if other.uid != pod.uid and not other.finished for grant in other.held]
+    containers = pod.record.containers.values() if pod.record else ()
     for uuid, memory_mib, cores in pod.held:
         card = cards.get(uuid)
         taken_mib = sum(grant.memory_mib for grant in taken if grant.uuid == uuid)
@@ -47,6 +48,10 @@ def check_room(pod: Pod, admitted: Iterable[Pod], inventory: Inventory) -> None:
             problem = f"card {quoted(uuid)} is not on offer here ({skipped.get(uuid, 'this node has no such card')})"
         elif not card.healthy:
             problem = f"card {uuid} is unhealthy ({card.reason})"
+        elif card.mig and any(grant.uuid == uuid for grant in taken):
+            problem = f"another pod holds MIG instance {uuid}"
+        elif card.mig and any(len(grants) > 1 and uuid in (g.uuid for g in grants) for grants in containers):
+            problem = f"its record gives one container MIG instance {uuid} and another card"
         elif taken_mib + memory_mib > card.memory_mib:
             problem = (
                 f"its record would overbook card {uuid}: it takes {memory_mib} MiB, "

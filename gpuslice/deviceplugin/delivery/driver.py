@@ -6,7 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ NVML = "libnvidia-ml.so.1"
 CUDA = "libcuda.so.1"
 GKE_ROOT = "/home/kubernetes/bin/nvidia"
 SOCKET_FOLDERS = "/var/run"
+CAPABILITIES = "/proc/driver/nvidia/capabilities"
+CAPABILITY_NODES = "nvidia-caps/"
 MULTIARCH_FOLDER = f"/usr/lib/{platform.machine()}-linux-gnu"
 
 _OPERATOR_STATUS = "/run/nvidia/validations/driver-ready"
@@ -55,8 +57,10 @@ class Driver:
     libraries: Mapping[str, str]
     # Programs, firmware and the daemons' socket folders, by their path in a container.
     other_files: Mapping[str, str]
-    # By name, such as nvidia0.
+    # By their name under /dev, such as nvidia0 or nvidia-caps/nvidia-cap12.
     device_nodes: Mapping[str, str]
+    # The name of the device node that grants each MIG capability, by the capability's file.
+    capabilities: Mapping[str, str] = field(default_factory=dict)
 
 
 class _Elf(NamedTuple):
@@ -79,8 +83,8 @@ def find_driver(host: Root, configured_root: str | None = None, hints: Sequence[
                 mismatched = mismatched or f"{version} under {path}"
             elif NVML in (libraries := _libraries(root, files, version)):
                 devices = status.get("NVIDIA_DEV_ROOT", path) if path == operators else path
-                others = _other_files(root, version)
-                return Driver(version, path, _named(host, libraries), _named(host, others), _nodes(host, devices))
+                others, nodes = _named(host, _other_files(root, version)), _nodes(host, devices)
+                return Driver(version, path, _named(host, libraries), others, nodes, _capabilities(host))
     if mismatched:
         raise NoDriver(
             f"the kernel module is version {loaded}, and the driver's libraries are {mismatched}; "
@@ -164,11 +168,19 @@ def is_mountable(file: Path) -> bool:
 
 def _nodes(host: Root, device_root: str) -> dict[str, str]:
     for folder in (f"{device_root}/dev", "/dev"):
-        files = {os.path.basename(name): host.resolve(name) for name in host.glob(f"{folder}/nvidia*")}
+        paths = (*host.glob(f"{folder}/nvidia*"), *host.glob(f"{folder}/{CAPABILITY_NODES}nvidia-cap*"))
+        files = {path.removeprefix(f"{folder}/"): host.resolve(path) for path in paths}
         nodes = {name: file for name, file in files.items() if file.is_char_device()}
         if "nvidiactl" in nodes:
             break
     return _named(host, nodes)
+
+
+def _capabilities(host: Root) -> dict[str, str]:
+    gpu_instances = [folder for card in host.glob(f"{CAPABILITIES}/gpu*") for folder in host.glob(f"{card}/mig/gi*")]
+    files = (f"{folder}/access" for each in gpu_instances for folder in (each, *host.glob(f"{each}/ci*")))
+    minors = {file: re.search(r"(?m)^DeviceFileMinor: *([0-9]+)$", host.text(file)) for file in files}
+    return {file: f"{CAPABILITY_NODES}nvidia-cap{minor[1]}" for file, minor in minors.items() if minor}
 
 
 def _named(host: Root, files: Mapping[str, Path]) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Decides how a container is given its cards, and whether the node can give it any. Nothing here reads the node."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.mig import InstanceId
 from gpuslice.core.settings.install import Settings
 from gpuslice.core.settings.plugin import PluginSettings
 from gpuslice.deviceplugin.delivery import container_edits, direct, loader, runtime_check
@@ -34,6 +35,14 @@ class NodeSetup:
     has_hook: bool = False
     # The loader device's specification is in place.
     has_loader_device: bool = False
+    # The MIG instances, by UUID.
+    instance_ids: Mapping[str, InstanceId] = field(default_factory=dict)
+
+    def instance_nodes(self, uuids: Sequence[str], minors: Mapping[str, int]) -> list[str]:
+        """The device nodes that the MIG instances among these cards need, beside their card's."""
+        driver, ids = self.driver, self.instance_ids
+        instances = (uuid for uuid in uuids if uuid in ids and uuid in minors)
+        return [node for u in instances for node in direct.instance_nodes(driver, minors[u], ids[u])] if driver else []
 
 
 def edits_for(
@@ -45,7 +54,7 @@ def edits_for(
         return container_edits.edits_for(
             grants, settings, qualified=runtime_check.needs_kind(handler, setup.cdi_devices, uuids)
         )
-    problem = _why_not_direct(setup, map(minors.get, uuids))
+    problem = _why_not_direct(setup, {uuid: minors.get(uuid) for uuid in uuids})
     edits = container_edits.announcing(grants)
     if problem or setup.driver is None:
         if not _some_handler_gives(setup, settings, uuids):
@@ -55,7 +64,7 @@ def edits_for(
         return edits
     # NVIDIA's runtime would act on UUIDs, and its links would collide with our mounts.
     edits.envs[names.VISIBLE_DEVICES_ENV] = ",".join(uuids) if handler.kind is Kind.PLAIN else "void"
-    direct.add_driver(edits, setup.driver, [minors[uuid] for uuid in uuids])
+    direct.add_driver(edits, setup.driver, [minors[uuid] for uuid in uuids], setup.instance_nodes(uuids, minors))
     if setup.has_loader_device and loader.FOLDER in setup.runtime.cdi_directories:
         edits.cdi_devices.add(name=loader.DEVICE)
     return edits
@@ -68,7 +77,7 @@ def why_no_card(setup: NodeSetup, settings: Settings, uuid: str, minor: int | No
         return runtime_check.why_no_handler_gives(
             setup.runtime, setup.cdi_devices, plugin.pass_cards_by, plugin.cdi_kind, [uuid]
         )
-    return "" if _some_handler_gives(setup, plugin, [uuid]) else _why_not_direct(setup, [minor])
+    return "" if _some_handler_gives(setup, plugin, [uuid]) else _why_not_direct(setup, {uuid: minor})
 
 
 def node_warnings(setup: NodeSetup, settings: Settings, cards: Mapping[str, int | None]) -> tuple[str, ...]:
@@ -81,7 +90,7 @@ def node_warnings(setup: NodeSetup, settings: Settings, cards: Mapping[str, int 
     usual = setup.runtime.handler(settings.admission.required_runtime_class or "")
     if not _is_direct(setup, settings.plugin, usual, uuids):
         return ()
-    if problem := _why_not_direct(setup, cards.values()):
+    if problem := _why_not_direct(setup, cards):
         return (f"only pods with a runtimeClassName for NVIDIA's runtime get a card, because {problem}",)
     if not setup.runtime.takes_cdi or loader.FOLDER not in setup.runtime.cdi_directories:
         fix = f"use containerd 2, or 1.7 with enable_cdi = true, reading {loader.FOLDER}"
@@ -106,7 +115,9 @@ def _some_handler_gives(setup: NodeSetup, settings: PluginSettings, uuids: Seque
     return not all(_is_direct(setup, settings, handler, uuids) for handler in setup.runtime.handlers.values())
 
 
-def _why_not_direct(setup: NodeSetup, minors: Iterable[int | None]) -> str:
+def _why_not_direct(setup: NodeSetup, minors: Mapping[str, int | None]) -> str:
     """Returns the first reason that one of these cards cannot be passed directly, or ""."""
-    problems = (direct.why_undeliverable(setup.driver, m) if setup.driver else setup.driver_problem for m in minors)
+    if (driver := setup.driver) is None:
+        return setup.driver_problem if minors else ""
+    problems = (direct.why_undeliverable(driver, m, setup.instance_ids.get(uuid)) for uuid, m in minors.items())
     return next(filter(None, problems), "")

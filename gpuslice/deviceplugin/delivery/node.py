@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpuslice.core.allocation import Grant
 from gpuslice.core.confinement import FormatError, confined
+from gpuslice.core.mig import InstanceId
 from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin.delivery import container_edits, direct, loader, methods, runtime_check
 from gpuslice.deviceplugin.delivery.configuration import read_cdi_devices, read_runtime, unknown_runtime
@@ -27,7 +28,7 @@ _LOOKUP_SECONDS = 3.0
 
 
 class Delivery:
-    """Passes cards to containers. `runtime_version` gives containerRuntimeVersion, and `minors` is keyed by UUID."""
+    """Passes cards to containers. `runtime_version` gives containerRuntimeVersion, and the mappings are by UUID."""
 
     def __init__(
         self,
@@ -36,17 +37,20 @@ class Delivery:
         host: Root,
         runtime_version: Callable[[], str],
         minors: Callable[[], Mapping[str, int]],
+        instance_ids: Callable[[], Mapping[str, InstanceId]] = dict,
     ) -> None:
         self._kube = kube
         self._settings = settings.plugin
         self._host = host
         self._runtime_version = runtime_version
         self._minors = minors
+        self._instance_ids = instance_ids
         self._looking = threading.Lock()
 
     async def look(self) -> NodeSetup:
         """Reads the node's files again, and restores the loader device's CDI specification."""
-        return await asyncio.to_thread(self._look, self._runtime_version())
+        setup = await asyncio.to_thread(self._look, self._runtime_version())
+        return replace(setup, instance_ids=self._instance_ids())
 
     async def edits(self, grants: Sequence[Grant], runtime_class: str) -> ContainerEdits:
         setup = await self.look()
@@ -59,14 +63,14 @@ class Delivery:
             raise Undeliverable(f"{problem}; then {CREATE_AGAIN}")
         setup, uuids = await self.look(), container_edits.cards_in(edits)
         if edits.devices:
-            self._check_direct(edits, uuids)
+            self._check_direct(setup, edits, uuids)
             return
         name = None if runtime_class is None else await self._handler_name(runtime_class)
         way, kind = container_edits.way_of(edits)
         if problem := runtime_check.why_no_handler_gives(setup.runtime, setup.cdi_devices, way, kind, uuids, only=name):
             raise Undeliverable(f"{problem}; then {CREATE_AGAIN}")
 
-    def _check_direct(self, edits: ContainerEdits, uuids: Sequence[str]) -> None:
+    def _check_direct(self, setup: NodeSetup, edits: ContainerEdits, uuids: Sequence[str]) -> None:
         # Otherwise containerd would make a folder of that name on the node, and start the container without the file.
         needed = (mount for mount in edits.mounts if not mount.container_path.startswith(SOCKET_FOLDERS))
         for path in (*(device.host_path for device in edits.devices), *(mount.host_path for mount in needed)):
@@ -75,6 +79,9 @@ class Delivery:
                 raise Undeliverable(f"{path} is no longer to be found on the node; {fix}")
         if direct.card_minors(edits) != [self._minors().get(uuid) for uuid in uuids]:
             raise Undeliverable(f"the driver has renumbered the node's cards; {CREATE_AGAIN}")
+        # After a new division, the saved nodes could open another pod's instance.
+        if direct.capability_nodes(edits) != setup.instance_nodes(uuids, self._minors()):
+            raise Undeliverable(f"the driver has renumbered the card's MIG instances; {CREATE_AGAIN}")
         if edits.cdi_devices and not self._host.text(loader.SPECIFICATION):
             raise Undeliverable(f"{loader.SPECIFICATION} has gone from the node; let the plugin write it")
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gpuslice.core.inventory import Card, Inventory, SkippedCard
+from gpuslice.core.mig import InstanceId
 from gpuslice.core.settings.plugin import PluginSettings
-from gpuslice.deviceplugin.devices.nvml import CardProbe
+from gpuslice.deviceplugin.devices.nvml import MIG_PRIVILEGES, CardProbe
 from gpuslice.deviceplugin.devices.probe import NodeProbe
 
 # The Xids after which NVIDIA's catalogue asks for a reset of the card or a reboot.
@@ -38,8 +39,13 @@ class CardTracker:
 
     @property
     def minors(self) -> dict[str, int]:
-        """Each card's minor number, by UUID."""
-        return {uuid: known.reading.minor for uuid, known in self._known.items() if known.reading.minor is not None}
+        """Each card's minor number, by UUID. A MIG instance has its card's."""
+        minors = {uuid: self._board(known).reading.minor for uuid, known in self._known.items()}
+        return {uuid: minor for uuid, minor in minors.items() if minor is not None}
+
+    @property
+    def instance_ids(self) -> dict[str, InstanceId]:
+        return {uuid: known.reading.instance_id for uuid, known in self._known.items() if known.reading.instance_id}
 
     def update(self, survey: NodeProbe, now: float) -> None:
         self._survey = survey
@@ -56,14 +62,29 @@ class CardTracker:
                 known.hardware_xid, known.hardware_xid_at = hardware[0], now
             if not reading.reports_recovery:
                 known.reset_xid = next((xid for xid in hardware if xid in _RESET_XIDS), known.reset_xid)
+        self._known = {uuid: known for uuid, known in self._known.items() if not self._is_destroyed(known)}
+
+    def _board(self, known: _Known) -> _Known:
+        """The physical card: that of a MIG instance, or else the card itself."""
+        return self._known[known.reading.parent] if known.reading.parent else known
+
+    def _is_destroyed(self, known: _Known) -> bool:
+        """Whether this is a MIG instance that its card, in good order, no longer lists."""
+        board = self._board(known)
+        answered = not board.failure and (board.reading.instances is not None or not board.reading.mig)
+        return bool(known.reading.parent and known.failure) and answered
 
     def inventory(self, other_owners: Mapping[str, str]) -> Inventory:
         """Builds the node's inventory. `other_owners` names further cards to skip, by UUID, each with its reason."""
         offered: list[_Known] = []
         skipped: list[SkippedCard] = []
+        divided = {known.reading.parent for known in self._known.values()}
         for known in sorted(self._known.values(), key=lambda known: known.index):
             reading = known.reading
-            if reason := self._why_skipped(reading) or other_owners.get(reading.uuid):
+            if reading.uuid in divided:
+                continue
+            owner = other_owners.get(reading.uuid) or other_owners.get(reading.parent)
+            if reason := self._why_skipped(reading) or owner:
                 skipped.append(SkippedCard(reading.uuid, known.index, reading.model, reason))
             else:
                 offered.append(known)
@@ -74,30 +95,51 @@ class CardTracker:
             if index not in accounted_for
         )
         cards = tuple(self._card(known, offered) for known in offered)
-        return Inventory(cards, tuple(skipped), warnings=self._warnings([known.reading for known in offered]))
+        readings = [replace(known.reading, xids=self._board(known).reading.xids) for known in offered]
+        return Inventory(cards, tuple(skipped), warnings=self._warnings(readings))
 
     def _why_skipped(self, reading: CardProbe) -> str:
+        if reading.mig and not self._settings.mig:
+            return "MIG is enabled; set plugin.mig to offer its instances, or disable MIG to share the card"
         if reading.mig:
-            return "MIG is enabled; disable it to share the card with gpuslice"
+            return reading.mig_problem or (
+                "MIG is enabled and NVML lists no instance; create some with `nvidia-smi mig -cgi PROFILE -C`, "
+                f"or if there are some, {MIG_PRIVILEGES}"
+            )
+        if reading.instance_id and self._shares_memory(reading, reading.instance_id):
+            return (
+                f"it shares the memory of GPU instance {reading.instance_id.gpu_instance} with another compute "
+                "instance; leave each GPU instance one compute instance"
+            )
+        if reading.parent and not reading.memory_mib:
+            return "NVML cannot report this MIG instance's memory; try a newer driver"
         if reading.prohibited:
             return "its compute mode is PROHIBITED; run nvidia-smi --compute-mode=DEFAULT"
         if not reading.memory_mib and not self._settings.fallback_memory_mib:
             return "NVML cannot report its memory; give its size in plugin.fallbackMemoryMiB"
         return ""
 
+    def _shares_memory(self, reading: CardProbe, place: InstanceId) -> bool:
+        others = (known.reading for known in self._known.values() if known.reading.uuid != reading.uuid)
+        siblings = (other.instance_id for other in others if other.parent == reading.parent)
+        return any(sibling and sibling.gpu_instance == place.gpu_instance for sibling in siblings)
+
     def _card(self, known: _Known, offered: list[_Known]) -> Card:
-        reading = known.reading
+        reading, board = known.reading, self._board(known)
         linked = (peer for peer in offered if frozenset((reading.uuid, peer.reading.uuid)) in self._survey.nvlinks)
         card = Card(
             reading.uuid,
             known.index,
             reading.model,
             reading.memory_mib or self._settings.fallback_memory_mib or 0,
-            numa=reading.numa,
+            numa=board.reading.numa,
             nvlink=tuple(peer.index for peer in linked),
-            max_pods=1 if reading.single_process else None,
+            max_pods=1 if reading.single_process or reading.parent else None,
+            parent=reading.parent,
+            parent_index=board.index if reading.parent else None,
         )
-        reason = self._why_unhealthy(known)
+        # A MIG instance is as well as its card, which also says why it could not be read.
+        reason = self._why_unhealthy(board) or board.reading.mig_problem
         return replace(card, healthy=False, reason=reason) if reason else card
 
     def _why_unhealthy(self, known: _Known) -> str:
@@ -126,7 +168,7 @@ class CardTracker:
 def _limitations(reading: CardProbe) -> Iterator[str]:
     if reading.memory_mib and not reading.reserve_known:
         yield "the driver does not report the memory it reserves, so that is offered too; upgrade it or set headroomMiB"
-    if reading.single_process:
+    if reading.single_process and not reading.parent:
         yield "a card in compute mode EXCLUSIVE_PROCESS takes one pod; to share it: nvidia-smi --compute-mode=DEFAULT"
     if reading.xids is None:
         yield "NVML reports no Xids for a card, so its faults may go unseen; try a newer driver"

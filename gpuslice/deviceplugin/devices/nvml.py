@@ -4,13 +4,14 @@ import ctypes
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.mig import InstanceId
 from gpuslice.core.quantity import MIB
 
 _ABSENT = (
@@ -25,6 +26,8 @@ _RECOVERIES = {1: "a reset", 2: "a reboot", 3: "an end to peer-to-peer work", 4:
 _MOST_XIDS_PER_PROBE = 256
 _NUMA_WORDS = 4
 
+MIG_PRIVILEGES = "run the plugin privileged, and under NVIDIA's runtime with NVIDIA_MIG_MONITOR_DEVICES=all"
+
 
 class NvmlError(GpusliceError):
     pass
@@ -36,7 +39,7 @@ class DriverNotLoaded(NvmlError):
 
 @dataclass(frozen=True, slots=True)
 class CardProbe:
-    """The result of probing one card."""
+    """The result of probing one card, or one of its MIG instances."""
 
     uuid: str
     model: str
@@ -58,6 +61,13 @@ class CardProbe:
     minor: int | None = None
     # The driver says when the card needs a reset, as those from 565 on do.
     reports_recovery: bool = True
+    # Of a card in MIG mode, by NVML's index on that card. None where they were not read.
+    instances: Mapping[int, "CardProbe"] | None = None
+    # Why they could not be read, with the fix.
+    mig_problem: str = ""
+    # Of a MIG instance: its card's UUID, and its place there.
+    parent: str = ""
+    instance_id: InstanceId | None = None
 
 
 def load_library(file: Path) -> None:
@@ -67,7 +77,8 @@ def load_library(file: Path) -> None:
 
 
 class Nvml:
-    def __init__(self) -> None:
+    def __init__(self, *, reads_instances: bool = False) -> None:
+        self._reads_instances = reads_instances
         self._open = False
         # One per card, so that waiting on a lost card's cannot hide another's events.
         self._event_sets: dict[str, Any] = {}
@@ -94,30 +105,31 @@ class Nvml:
             card = pynvml.nvmlDeviceGetHandleByIndex(index)
             return pynvml.nvmlDeviceGetUUID(card), _if_supported(pynvml.nvmlDeviceGetMinorNumber, card)
 
+    def instance_uuids(self, index: int) -> list[str]:
+        """The UUIDs of the card's MIG instances that this process may see."""
+        with _translated():
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+            divided, _ = _mig_mode(card)
+            return [pynvml.nvmlDeviceGetUUID(instance) for _, instance in _instance_handles(card)] if divided else []
+
     def probe(self, index: int) -> CardProbe:
         with _translated():
             card = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid, model = pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetName(card)
-            # The current mode and the one after the next reset. With MIG on, other queries need privileges.
-            if pynvml.NVML_DEVICE_MIG_ENABLE in (_if_supported(pynvml.nvmlDeviceGetMigMode, card) or ()):
+            divided, divided_after_reset = _mig_mode(card)
+            if (divided or divided_after_reset) and not self._reads_instances:
+                # With MIG on, other queries need privileges.
                 return CardProbe(uuid, model, mig=True)
-            detailed = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, card, pynvml.nvmlMemory_v2)
-            memory = detailed or _if_supported(pynvml.nvmlDeviceGetMemoryInfo, card)
-            mode = _if_possible(pynvml.nvmlDeviceGetComputeMode, card)
+            if divided_after_reset and not divided:
+                return CardProbe(uuid, model, mig=True, mig_problem="MIG mode awaits a reset; reset the card or reboot")
+            reading = (_read_instances if divided else _read_use)(card, uuid, model)
             recovery = _recovery_action(card)
-            return CardProbe(
-                uuid,
-                model,
-                memory_mib=memory and (memory.total - (detailed.reserved if detailed else 0)) // MIB,
-                reserve_known=detailed is not None,
-                used_bytes=memory and memory.used,
-                prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
-                single_process=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+            return replace(
+                reading,
                 numa=_numa_node(card),
                 minor=_if_supported(pynvml.nvmlDeviceGetMinorNumber, card),
                 reports_recovery=recovery is not None,
                 fault=_fault(card, recovery),
-                processes=_processes(card),
                 # Last, because reading them uses them up and a failure above would lose them.
                 xids=self._xids(uuid, card),
             )
@@ -153,6 +165,57 @@ class Nvml:
             if error.value != pynvml.NVML_ERROR_TIMEOUT:
                 _free(self._event_sets.pop(uuid))
         return tuple(xids)
+
+
+def _read_use(device: Any, uuid: str, model: str) -> CardProbe:
+    """Reads what a whole card and a MIG instance both have: memory, a compute mode and processes."""
+    detailed = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device, pynvml.nvmlMemory_v2)
+    memory = detailed or _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device)
+    mode = _if_possible(pynvml.nvmlDeviceGetComputeMode, device)
+    return CardProbe(
+        uuid,
+        model,
+        memory_mib=memory and (memory.total - (detailed.reserved if detailed else 0)) // MIB,
+        reserve_known=detailed is not None,
+        used_bytes=memory and memory.used,
+        prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
+        single_process=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        processes=_processes(device),
+    )
+
+
+def _mig_mode(card: Any) -> tuple[bool, bool]:
+    """Whether MIG is on now, and whether it will be after the next reset."""
+    now, pending = _if_supported(pynvml.nvmlDeviceGetMigMode, card) or (None, None)
+    return now == pynvml.NVML_DEVICE_MIG_ENABLE, pending == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def _instance_handles(card: Any) -> Iterator[tuple[int, Any]]:
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        try:
+            yield slot, pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:
+                raise
+
+
+def _read_instances(card: Any, uuid: str, model: str) -> CardProbe:
+    """Reads all of a card's instances or none, since one that is missed could share another's memory."""
+    instances = {}
+    try:
+        for slot, device in _instance_handles(card):
+            place = InstanceId(pynvml.nvmlDeviceGetGpuInstanceId(device), pynvml.nvmlDeviceGetComputeInstanceId(device))
+            name = _if_possible(pynvml.nvmlDeviceGetName, device) or f"{model} MIG"
+            reading = _read_use(device, pynvml.nvmlDeviceGetUUID(device), name)
+            instances[slot] = replace(reading, parent=uuid, instance_id=place)
+    except pynvml.NVMLError as error:
+        if error.value in _CARD_IS_DOWN:
+            raise
+        denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+        fix = MIG_PRIVILEGES if denied else "if that lasts, check `nvidia-smi -L` on the node"
+        problem = f"NVML cannot read its MIG instances: {str(error).rstrip('.')}; {fix}"
+        return CardProbe(uuid, model, mig=True, mig_problem=problem)
+    return CardProbe(uuid, model, mig=True, instances=instances)
 
 
 def _numa_node(card: Any) -> int | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from gpuslice.core.inventory import instance_index
 from gpuslice.deviceplugin.devices.nvml import CardProbe, DriverNotLoaded, Nvml, NvmlError
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ PATIENCE_SECONDS = 15.0
 
 @dataclass(frozen=True, slots=True)
 class NodeProbe:
-    # By NVML's index.
+    # Cards by NVML's index, and their MIG instances by `instance_index`.
     readings: Mapping[int, CardProbe] = field(default_factory=dict)
     failures: Mapping[int, str] = field(default_factory=dict)
     nvlinks: Set[frozenset[str]] = frozenset()
@@ -52,7 +53,12 @@ class Prober:
         if not readings:
             self._forget_finished_calls()
         await self._learn_links(sorted(reading.uuid for reading in readings.values() if not reading.mig))
-        return NodeProbe(readings, failures, self._nvlinks)
+        instances = {
+            instance_index(index, slot): instance
+            for index, reading in readings.items()
+            for slot, instance in (reading.instances or {}).items()
+        }
+        return NodeProbe(readings | instances, failures, self._nvlinks)
 
     def _reopen_and_count(self) -> int:
         self._nvml.close()

@@ -9,6 +9,7 @@ from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
 
 _CARD_OR_MIG_ID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}-")
+_MIG_RESOURCES = "nvidia.com/mig-"
 
 
 def other_owners(
@@ -29,7 +30,7 @@ def other_owners(
         # A sharing plugin's device IDs do not tell which card its pod is on, so every card counts as held.
         exact = all(device.partition("::")[0] in uuids for device in entry.device_ids)
         meant = _cards_meant(entry.resource, entry.device_ids, uuids, settings)
-        for uuid in meant if exact or not meant else uuids:
+        for uuid in meant if exact or not meant or entry.resource.startswith(_MIG_RESOURCES) else uuids:
             reasons.setdefault(
                 uuid, f"a pod still holds {entry.resource} from another device plugin; the card follows when it ends"
             )
@@ -44,6 +45,8 @@ def _cards_meant(resource: str, ids: Sequence[str], uuids: Sequence[str], settin
     if named or _CARD_OR_MIG_ID.search(all_ids):
         return named
     # Its IDs name no card, or kubelet has restarted and it has not registered again yet.
+    if resource.startswith(_MIG_RESOURCES):
+        return [uuid for uuid in uuids if uuid.startswith("MIG-")]
     return uuids if _is_gpu_resource(resource, settings) else ()
 
 

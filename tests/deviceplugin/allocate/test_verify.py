@@ -73,3 +73,13 @@ def test_a_reply_matches_only_the_grants_that_it_was_made_from(way):
 def test_a_wrong_setting_is_named(written, message):
     with pytest.raises(SettingsError, match=message):
         settings_from({"plugin": written})
+
+
+def test_a_mig_instance_goes_to_one_pod_and_beside_no_other_card():
+    inventory = Inventory((*INVENTORY.cards, Card("MIG-a", 100, "A100 MIG", 1000, parent="GPU-c")))
+    part = {"main": [("MIG-a", 100)]}
+    check_room(pod("new", {**part, "other": [("GPU-a", 1)]}), [], inventory)
+    with pytest.raises(Refusal, match="another pod holds MIG instance MIG-a"):
+        check_room(pod("new", part), [pod("tenant", part)], inventory)
+    with pytest.raises(Refusal, match="MIG instance MIG-a and another card"):
+        check_room(pod("new", {"main": [("GPU-a", 1), ("MIG-a", 1000)]}), [], inventory)

@@ -58,3 +58,12 @@ def test_a_checkpoint_in_an_unknown_form_is_an_error_and_not_empty(tmp_path, tex
     (tmp_path / FILE_NAME).write_text(text)
     with pytest.raises(CheckpointError, match=FILE_NAME):
         read_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(("ids", "taken"), [([A.replace("GPU", "MIG")], 1), (["0:0"], 2), ([], 2)])
+def test_mig_instances_that_another_plugin_hands_out_are_its_own_and_no_other_card_is(ids, taken):
+    instances = [uuid.replace("GPU", "MIG") for uuid in (A, B)]
+    resource = "nvidia.com/mig-1g.5gb"
+    held = Checkpoint([Entry("uid", "main", resource, tuple(ids or ["0:1"]))])
+    for checkpoint in (Checkpoint(registered={resource: ids}), held):
+        assert list(other_owners([A, B, *instances], checkpoint, (), settings_from({}))) == instances[:taken]
