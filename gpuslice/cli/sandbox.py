@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli.options import SettingsFile, load_settings
+from gpuslice.core.rawjson import Json
+from gpuslice.core.settings.install import settings_from
 from gpuslice.sandbox import demo, foreground, remote
 from gpuslice.sandbox.binaries import DEFAULT_VERSION, find_binaries
 from gpuslice.sandbox.cluster import Sandbox
@@ -36,7 +38,11 @@ def run(
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", show_default=False)] = None,
     config: SettingsFile = None,
     node: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=COUNTxMIB[+COUNTxMIB]", help="A GPU node. Repeat it for more.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=COUNTxMIB[+COUNTxMIB]",
+            help="A GPU node. Repeat it for more. With :mig after a size, they are MIG instances.",
+        ),
     ] = None,
     kubelet: Annotated[bool, typer.Option("--kubelet", help="Make the first node a real kubelet. Needs root.")] = False,
     kubernetes_version: Version = None,
@@ -48,6 +54,8 @@ def run(
     """Start a sandbox and run COMMAND in it, with KUBECONFIG, kubectl and gpuslice ready; or stay up until Ctrl-C."""
     settings = load_settings(config)
     nodes = as_nodes(node or ([_KUBELET_NODE] if kubelet else []))
+    if any(card.mig for each in nodes for card in each.cards):
+        settings = settings_from(_with_mig(settings.model_dump(mode="json", by_alias=True, exclude_unset=True)))
     gates = parse_feature_gates(feature_gate or ())
     programs = find_binaries(kubernetes_version, binaries)
     planned = Sandbox(settings, nodes, kubelet=kubelet, binaries=programs, feature_gates=gates)
@@ -58,6 +66,10 @@ def run(
             foreground.stay_up(running)
         else:
             raise typer.Exit(foreground.run_command(running, command))
+
+
+def _with_mig(written: Json) -> Json:
+    return {**written, "plugin": {"mig": True, **written.get("plugin", {})}}
 
 
 @sandbox.command()

@@ -12,7 +12,9 @@ SETTINGS = {"plugin": {"mig": True}}
 NODES = ("divided=1x20096:mig+2x4864:mig", "whole=1x6000")
 
 
-def test_pods_fill_instances_and_a_waiting_one_gets_the_next(cluster):
+def test_pods_fill_instances_and_a_waiting_one_gets_the_next(use_cluster):
+    cluster = use_cluster(SETTINGS, NODES)
+
     def place(name, mib, **annotations):
         cluster.create(gpu_pod(name, mib, annotations=annotations))
         [grant] = cluster.wait_placed(name).containers["main"]
