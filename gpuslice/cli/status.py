@@ -53,7 +53,8 @@ def status(
 
 
 def _show_node(page: Page, node: Json) -> None:
-    page.line(styled(node["name"], "bold"))
+    enforces = [styled(f"  enforces {', '.join(node['enforces'])}", "dim")] if node["enforces"] else []
+    page.line(styled(node["name"], "bold"), *enforces)
     if node["closed"]:
         page.paragraph(node["closed"], styled("  takes no new GPU pod: ", "red"))
     for warning in node["warnings"]:

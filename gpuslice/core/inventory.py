@@ -10,6 +10,8 @@ from gpuslice.core.stored import Format, take
 INVENTORY_FORMAT = Format(version=1)
 # The most cards on one node, offered or not. Sixteen cards and seven MIG instances of each come to half of it.
 MOST_CARDS = 256
+# In `Inventory.enforces`: the driver's own memory limit is set on each pod's cgroup.
+DRIVER_LIMIT = "driver-limit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,8 @@ class Inventory:
     settings_digest: str = ""
     # What the plugin found wrong with the node, each with its fix.
     warnings: tuple[str, ...] = ()
+    # What a new container is held to: `memory`, `compute` and DRIVER_LIMIT.
+    enforces: tuple[str, ...] = ()
 
     def encode(self) -> str:
         optional = {
@@ -74,6 +78,7 @@ class Inventory:
             "draining": self.draining,
             "settingsDigest": self.settings_digest,
             "warnings": self.warnings,
+            "enforces": self.enforces,
         }
         cards = [_encode_card(card) for card in self.cards]
         return INVENTORY_FORMAT.encode({"gpus": cards, **{key: value for key, value in optional.items() if value}})
@@ -95,6 +100,7 @@ class Inventory:
                 draining=take(value, "draining", bool, False),
                 settings_digest=take(value, "settingsDigest", str, ""),
                 warnings=tuple(each for each in take(value, "warnings", list, []) if isinstance(each, str)),
+                enforces=tuple(each for each in take(value, "enforces", list, []) if isinstance(each, str)),
             )
 
 

@@ -28,10 +28,15 @@ SIMULATED = PREFIX + "simulated"
 # Prefixes of the warnings in an inventory, by which `doctor` tells them apart.
 NO_CARD_FROM_RUNTIME = "the container runtime would hand out no card"
 STALE_LOADER_CACHE = "a container's loader cache is not refreshed"
+CANNOT_ENFORCE = "shares cannot be enforced"
+NO_DRIVER_LIMIT = "the node has no memory limit of the driver's own"
+UNENFORCED_PODS = "pods that were admitted before plugin.enforce was set are not held to their shares"
 
 GPUS_ENV = "GPUSLICE_GPUS"
 MEMORY_ENV = "GPUSLICE_MEMORY_MIB"
 VISIBLE_DEVICES_ENV = "NVIDIA_VISIBLE_DEVICES"
+# Tells a pod of `gpuslice verify` that its node claims the driver's limit.
+TRY_DRIVER_LIMIT_ENV = "GPUSLICE_TRY_DRIVER_LIMIT"
 
 
 @dataclass(frozen=True, slots=True)

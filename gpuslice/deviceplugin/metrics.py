@@ -16,6 +16,7 @@ USED = Gauge("gpuslice_gpu_memory_used_bytes", "The card's memory in use, by any
 OUTSIDE = Gauge("gpuslice_gpu_memory_outside_bytes", "The card's memory in use by processes in no pod.", _CARD)
 CONTAINER_USED = Gauge("gpuslice_container_memory_used_bytes", "What a container uses of a card.", _SHARE)
 CONTAINER_GRANTED = Gauge("gpuslice_container_memory_granted_bytes", "What a container may use of a card.", _SHARE)
+REFUSED = Counter("gpuslice_container_allocations_refused", "Allocations refused as past the share.", _SHARE)
 EVICTIONS = Counter("gpuslice_overuse_evictions", "Pods evicted for using more than their share.")
 UNREADABLE = Gauge("gpuslice_plugin_unreadable_pods", "Unfinished pods on this node whose record cannot be used.")
 
@@ -30,3 +31,21 @@ def show_only(gauge: Gauge, values: Mapping[tuple[str, ...], float]) -> None:
     gauge.clear()
     for labels, value in values.items():
         gauge.labels(*labels).set(value)
+
+
+class Following:
+    """Makes a counter follow counts that are kept elsewhere, and that may fall back."""
+
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self._last: dict[tuple[str, ...], int] = {}
+
+    def follow(self, counts: Mapping[tuple[str, ...], int | None]) -> None:
+        """Drops the series that `counts` lacks. A count of None is unknown, and changes nothing."""
+        for labels in self._last.keys() - counts.keys():
+            self._counter.remove(*labels)
+            del self._last[labels]
+        for labels, count in counts.items():
+            last = self._last.get(labels, 0)
+            self._last[labels] = last if count is None else count
+            self._counter.labels(*labels).inc(max(self._last[labels] - last, 0))

@@ -18,6 +18,7 @@ from gpuslice.deviceplugin.devices.health import CardTracker
 from gpuslice.deviceplugin.devices.nvml import Nvml, NvmlError, load_library
 from gpuslice.deviceplugin.devices.probe import NodeProbe, Prober
 from gpuslice.deviceplugin.devices.resource_slices import ResourceSlices
+from gpuslice.deviceplugin.enforcement.enforcer import Enforcer
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint, CheckpointError
 from gpuslice.deviceplugin.kubelet.client import Kubelet
 from gpuslice.deviceplugin.kubelet.owners import other_owners
@@ -51,7 +52,15 @@ class Plugin:
         self._delivery = Delivery(
             kube, settings, self._host, lambda: self._publisher.runtime, lambda: self._tracker.minors
         )
-        gate = AllocateHandler(kubelet, self._pods, self._surveyed_inventory, settings.plugin, delivery=self._delivery)
+        self._enforcer = Enforcer(settings.plugin, self._host, self._pods)
+        gate = AllocateHandler(
+            kubelet,
+            self._pods,
+            self._surveyed_inventory,
+            settings.plugin,
+            delivery=self._delivery,
+            enforcer=self._enforcer,
+        )
         self._service = PluginService(kubelet, gate, self._publish, self._reporter.refused)
         self._inventory = Inventory(())
         self._surveyed = asyncio.Event()
@@ -72,7 +81,8 @@ class Plugin:
         # Registration waits for neither NVML nor the API server: after a reboot, kubelet would not.
         self._service.offer_at_least(slot_count(0, 0, self._checkpoint()[0]))
         reflectors = (self._pods.reflector, self._publisher.reflector)
-        jobs = [part.run() for part in (self._service, *reflectors, self._publisher, self._reporter, self._slices)]
+        parts = (self._service, *reflectors, self._publisher, self._reporter, self._slices, self._enforcer)
+        jobs = [part.run() for part in parts]
         tasks = [asyncio.create_task(job) for job in (*jobs, self._watch(stop), self._drain(stop))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -95,7 +105,9 @@ class Plugin:
             problem = await self._load_nvml(setup, stop)
             survey = NodeProbe(problem=problem) if problem else await prober.survey()
             self._tracker.update(survey, time.monotonic())
-            self._inventory = self._take_stock(setup, survey)
+            self._inventory = await self._enforcer.review(
+                self._take_stock(setup, survey), survey, self._checkpoint()[0]
+            )
             self._surveyed.set()
             self._publish()
             self._reporter.cards(self._inventory, survey)

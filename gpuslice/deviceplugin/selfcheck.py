@@ -1,4 +1,4 @@
-"""Runs in the pod of `gpuslice verify`, and reports which cards the container can open, name and allocate on.
+"""Runs in the pod of `gpuslice verify`, and reports which cards the container can open and use, and its limits.
 
 It judges nothing. The report is one line of JSON, printed and left as the container's termination message.
 """
@@ -8,12 +8,13 @@ import errno
 import json
 import os
 import sys
-import uuid
 from pathlib import Path
 from typing import Any
 
 from gpuslice.core.quantity import MIB
+from gpuslice.deviceplugin.devices import cuda
 from gpuslice.deviceplugin.devices.nvml import Nvml, NvmlError
+from gpuslice.deviceplugin.enforcement.trial import try_limits
 
 _PATTERN = 0xA5
 # kubelet keeps 4,096 bytes of a termination message.
@@ -51,48 +52,36 @@ def ask_nvml() -> dict[str, Any]:
 
 def ask_cuda() -> dict[str, Any]:
     """Returns the UUIDs that CUDA lists, and any error. If there is only one card, also tests its memory."""
-    cards: list[str] = []
-    count, device, identity = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    cards: dict[str, int] = {}
+    problem = ""
     try:
-        _cuda("cuInit", 0)
-        _cuda("cuDeviceGetCount", ctypes.byref(count))
-        for ordinal in range(min(count.value, _MOST_LISTED)):
-            _cuda("cuDeviceGet", ctypes.byref(device), ordinal)
-            _cuda("cuDeviceGetUuid", identity, device)
-            cards.append(f"GPU-{uuid.UUID(bytes=identity.raw)}")
+        cards = cuda.devices()
         # With more, any of them may be another pod's.
         if len(cards) == 1:
-            _write_and_read(device)
+            _write_and_read(*cards.values())
     except (OSError, AttributeError) as error:
-        return {"cards": cards, "error": str(error)[:_LONGEST_ERROR]}
-    return {"cards": cards, "error": ""}
+        problem = str(error)
+    return {"cards": [*cards][:_MOST_LISTED], "error": problem[:_LONGEST_ERROR]}
 
 
-def _cuda(function: str, *arguments: object) -> None:
-    """Calls a function of CUDA's driver API. Raises OSError if it fails, as loading the library does."""
-    library = ctypes.CDLL("libcuda.so.1")
-    if result := getattr(library, function)(*arguments):
-        name = ctypes.c_char_p()
-        library.cuGetErrorName(result, ctypes.byref(name))
-        raise OSError(f"{function} returned {name.value.decode() if name.value else result}")
-
-
-def _write_and_read(device: ctypes.c_int) -> None:
-    context, memory, size = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(MIB)
+def _write_and_read(device: int) -> None:
     copy = ctypes.create_string_buffer(MIB)
-    _cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    _cuda("cuCtxSetCurrent", context)
-    _cuda("cuMemAlloc_v2", ctypes.byref(memory), size)
-    _cuda("cuMemsetD8_v2", memory, ctypes.c_ubyte(_PATTERN), size)
-    _cuda("cuMemcpyDtoH_v2", copy, memory, size)
-    _cuda("cuMemFree_v2", memory)
+    cuda.use(device)
+    memory = cuda.make("cuMemAlloc_v2", MIB)
+    cuda.call("cuMemsetD8_v2", memory, _PATTERN, MIB)
+    cuda.call("cuMemcpyDtoH_v2", copy, memory, MIB)
+    cuda.call("cuMemFree_v2", memory)
     if copy.raw != bytes([_PATTERN]) * MIB:
         raise OSError("the card's memory did not hold what was written to it")
 
 
 def main(files: list[str]) -> None:
     # The nodes come first, because NVIDIA's libraries can make more.
-    report = json.dumps({"nodes": open_card_nodes(), "nvml": ask_nvml(), "cuda": ask_cuda()})
+    found: dict[str, Any] = {"nodes": open_card_nodes(), "nvml": ask_nvml(), "cuda": ask_cuda()}
+    works = len(found["cuda"]["cards"]) == 1 and not (found["cuda"]["error"] or found["nvml"]["error"])
+    if works and (limits := try_limits(*found["cuda"]["cards"])):
+        found["limits"] = limits
+    report = json.dumps(found)
     print(report, flush=True)
     for file in files:
         Path(file).write_text(report)

@@ -25,3 +25,25 @@ def test_only_envvar_is_unprivileged_and_needs_nvidias_runtime(binaries, way):
 def test_kubelets_root_moves_pod_resources_alone(binaries):
     _, host_paths = plugin_pod(binaries, {"devicePlugin": {"kubeletDir": "/var/lib/k0s/kubelet/"}})
     assert {"/var/lib/kubelet/device-plugins", "/var/lib/k0s/kubelet/pod-resources"} <= host_paths
+
+
+@pytest.mark.parametrize("way", ["auto", "envvar"])
+@pytest.mark.parametrize(
+    ("plugin", "writable"),
+    [
+        ({}, set()),
+        ({"enforce": ["compute"]}, {"/var/lib/gpuslice"}),
+        ({"enforce": ["memory"]}, {"/var/lib/gpuslice", "/sys/fs/cgroup"}),
+        ({"enforce": ["memory"], "driverLimit": False, "limitsDir": "/opt/limits/"}, {"/opt/limits"}),
+        ({"limitsDir": "/var/lib/gpuslice"}, {"/var/lib/gpuslice"}),
+    ],
+)
+def test_enforcement_brings_its_own_mounts_and_rights(binaries, way, plugin, writable):
+    spec, _ = plugin_pod(binaries, {"settings": {"plugin": {"passCardsBy": way, **plugin}}})
+    [container] = spec["containers"]
+    sources = {volume["name"]: volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+    mounts = {sources[m["name"]]: m["mountPath"] for m in container["volumeMounts"] if not m.get("readOnly")}
+    added = {path: at for path, at in mounts.items() if path not in ("/var/lib/kubelet/device-plugins", "/run/cdi")}
+    assert added == {path: f"/host{path}" for path in writable}
+    needs_admin = way == "envvar" and "/sys/fs/cgroup" in writable
+    assert container["securityContext"].get("capabilities", {}).get("add") == (["SYS_ADMIN"] if needs_admin else None)

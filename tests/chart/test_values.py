@@ -105,6 +105,8 @@ def test_one_value_moves_every_image_to_a_mirror(binaries):
         ({"settings": {"dialects": ["nvidia"]}}, "dialects"),
         ({"settings": {"dialects": []}}, "at least one dialect"),
         ({"settings": {"devicePlugin": "aliyun"}}, "add it to dialects"),
+        ({"settings": {"devicePlugin": "hami", "plugin": {"enforce": ["memory"]}}}, "only our own device plugin"),
+        ({"settings": {"plugin": {"enforce": ["memory"], "strictCores": True}}}, "it needs compute"),
         (
             {"image": {"repository": "r.example/team/gpuslice"}},
             "write registry: r.example and repository: team/gpuslice",

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import typer
 
@@ -10,6 +11,7 @@ from gpuslice.cli.doctor.admission import check_admission
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.device_classes import check_device_classes
 from gpuslice.cli.doctor.diagnosis import Diagnosis
+from gpuslice.cli.doctor.enforcement import check_enforcement, what_nodes_enforce
 from gpuslice.cli.doctor.nodes import check_nodes
 from gpuslice.cli.doctor.old_systems import check_old_systems
 from gpuslice.cli.doctor.permissions import check_permissions
@@ -34,10 +36,12 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "scheduler": [check_scheduler, check_device_classes],
     "webhook": [check_admission],
     "device plugin": [check_plugin],
-    "nodes and cards": [check_unreadable, check_nodes],
+    "nodes and cards": [check_unreadable, check_nodes, check_enforcement],
     "other systems": [check_old_systems],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}
+# What each node enforces, by its name.
+Enforced: TypeAlias = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -60,15 +64,16 @@ def doctor(
     Exits with 1 after a problem, otherwise with 2 if a check could not run, otherwise with 0.
     """
 
-    async def examine(kube: Kube) -> tuple[Install, list[Result]]:
+    async def examine(kube: Kube) -> tuple[Install, list[Result], Enforced]:
         survey = await ClusterState.take(kube, await find_install(kube, release, namespace))
-        return survey.install, await asyncio.gather(*(_run(check, survey) for check in _CHECKS))
+        results = await asyncio.gather(*(_run(check, survey) for check in _CHECKS))
+        return survey.install, results, what_nodes_enforce(survey)
 
-    install, results = on_cluster(kubeconfig, context, examine)
+    install, results, enforced = on_cluster(kubeconfig, context, examine)
     if output is Format.JSON:
-        print_json(_as_json(install, results))
+        print_json({**_as_json(install, results), "enforces": enforced})
     else:
-        _show(install, results)
+        _show(install, results, enforced)
     if any(not diagnosis.only_a_warning for result in results for diagnosis in result.diagnoses):
         raise typer.Exit(1)
     raise typer.Exit(2 if any(result.skipped for result in results) else 0)
@@ -114,7 +119,7 @@ def _as_json(install: Install, results: list[Result]) -> Json:
     return {"release": install.name, "namespace": install.namespace, "findings": findings, "skipped": skipped}
 
 
-def _show(install: Install, results: list[Result]) -> None:
+def _show(install: Install, results: list[Result], enforced: Enforced) -> None:
     page = Page()
     indent = " " * 9
 
@@ -139,4 +144,8 @@ def _show(install: Install, results: list[Result]) -> None:
         counted(severities.count(kind), kind) for kind in ("problem", "warning", "skipped check") if kind in severities
     ]
     page.line()
+    for kinds in sorted(set(enforced.values())):
+        page.paragraph(
+            f"Enforced on {listed([node for node in enforced if enforced[node] == kinds])}: {', '.join(kinds)}."
+        )
     page.line(f"Release {install.name} in {install.namespace}: {', '.join(counts) or 'nothing is wrong'}.")

@@ -20,7 +20,13 @@ from gpuslice.core.settings.install import Settings
 from gpuslice.kube.paths import NODES, object_path
 
 _OWNED_BY_ANOTHER = "advertised by another device plugin"
-_WARNING_CODES = {names.NO_CARD_FROM_RUNTIME: "runtime", names.STALE_LOADER_CACHE: "loader-cache"}
+_WARNING_CODES = {
+    names.NO_CARD_FROM_RUNTIME: "runtime",
+    names.STALE_LOADER_CACHE: "loader-cache",
+    names.CANNOT_ENFORCE: "cannot-enforce",
+    names.NO_DRIVER_LIMIT: "no-driver-limit",
+    names.UNENFORCED_PODS: "unenforced-pods",
+}
 _VALIDATOR = "nvidia-operator-validator-"
 _READ_LOG = "check `nvidia-smi` there, and read the device plugin's log"
 _STOP_OTHER_PLUGIN = (

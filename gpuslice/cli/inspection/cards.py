@@ -50,9 +50,9 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
         cordoned = any(taint.key == "node.kubernetes.io/unschedulable" for taint in info.taints)
         closed = ledger.nodes[name].why_closed(for_operator=True) or ("the node is cordoned" if cordoned else "")
         warnings = list(info.offer.inventory.warnings) if info.offer else []
-        reports.append(
-            {"name": name, "closed": closed, "warnings": warnings, "cards": cards, "notOffered": not_offered}
-        )
+        about = {"name": name, "closed": closed, "warnings": warnings}
+        enforces = list(info.offer.inventory.enforces) if info.offer else []
+        reports.append({**about, "enforces": enforces, "cards": cards, "notOffered": not_offered})
     return reports
 
 

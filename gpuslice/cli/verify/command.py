@@ -13,7 +13,7 @@ from gpuslice.cli.inspection.installs import find_install, read_settings
 from gpuslice.cli.inspection.invocation import Format, InstallNamespace, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, print_json, styled
 from gpuslice.cli.options import Context, Kubeconfig
-from gpuslice.cli.verify.nodes import nodes_to_verify, result_without_a_pod, trial_mib
+from gpuslice.cli.verify.nodes import enforced_on, nodes_to_verify, result_without_a_pod, trial_mib
 from gpuslice.cli.verify.result import NodeResult
 from gpuslice.cli.verify.trials import Trials
 from gpuslice.core.errors import GpusliceError, counted
@@ -28,7 +28,7 @@ _RIGHTS = (
     "PodTemplates and events"
 )
 _MARKS = {"ok": "green", "failed": "bold red", "skipped": "yellow"}
-_NEVER_CHECKED = ("each node's other cards", "limits on memory and compute", "graphics", "your own images")
+_NEVER_CHECKED = ("each node's other cards", "graphics", "your own images")
 
 
 def verify(
@@ -45,7 +45,7 @@ def verify(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Run a small pod on each GPU node, and prove that it has its card and no other.
+    """Run a small pod on each GPU node, and prove that it has its card and no other, and is held to its share.
 
     Exits with 1 if a node failed, otherwise with 2 if one could not be checked, otherwise with 0.
     """
@@ -99,10 +99,11 @@ async def _verify(
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def one(node: str) -> NodeResult:
-        room = ledger.rooms[node]
+        room, info = ledger.rooms[node], ledger.nodes[node].info
+        enforces = enforced_on(info)
         async with turns:
             try:
-                result = result_without_a_pod(ledger.nodes[node].info, room) or await trials.run(node, trial_mib(room))
+                result = result_without_a_pod(info, room) or await trials.run(node, trial_mib(room, enforces), enforces)
             except KubeError as error:
                 result = NodeResult("skipped", str(error), "Verify it again.")
         show(node, result)

@@ -1,10 +1,12 @@
 """Turns a trial pod's status and termination message into its node's result."""
 
 import re
+from collections.abc import Collection
 
 from pydantic import BaseModel, ValidationError
 
 from gpuslice.cli.inspection.pod_state import NORMAL_WAITS, container_states, scheduler_message, with_message
+from gpuslice.cli.verify.limits import LimitsReport, judge_limits
 from gpuslice.cli.verify.result import NodeResult, failure
 from gpuslice.core.allocation import allocation_of
 from gpuslice.core.errors import RUN_DOCTOR
@@ -44,6 +46,7 @@ class Report(BaseModel):
     nodes: dict[str, str]
     nvml: _Nvml
     cuda: _Cuda
+    limits: LimitsReport | None = None
 
 
 def judge_report(report: Report, recorded: str) -> NodeResult:
@@ -81,8 +84,8 @@ def judge_report(report: Report, recorded: str) -> NodeResult:
     return NodeResult("ok", f"opens /dev/nvidia{minor} and no other card, {proved}", card=recorded)
 
 
-def judge_pod(pod: Pod) -> NodeResult | None:
-    """Returns the result of a finished pod, or None if it has not finished."""
+def judge_pod(pod: Pod, enforces: Collection[str] = ()) -> NodeResult | None:
+    """Returns the result of a finished pod, or None if it has not finished. `enforces` is its node's claim."""
     if not is_finished(pod):
         return None
     ended = dict(container_states(pod, "terminated"))
@@ -102,7 +105,8 @@ def judge_pod(pod: Pod) -> NodeResult | None:
     grants = [grant for grants in record.containers.values() for grant in grants] if record else []
     if not grants:
         return NodeResult("failed", "the pod ran with no record of a card, so gpuslice did not place it", RUN_DOCTOR)
-    return judge_report(report, grants[0].uuid)
+    result = judge_report(report, grants[0].uuid)
+    return judge_limits(result, report.limits, grants[0], enforces) if result.outcome == "ok" else result
 
 
 def judge_unfinished(pod: Pod) -> tuple[NodeResult, bool]:

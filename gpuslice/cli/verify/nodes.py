@@ -1,6 +1,6 @@
 """Chooses the nodes to verify, and gives a result for those where no trial pod can run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
@@ -12,6 +12,8 @@ from gpuslice.core.errors import RUN_DOCTOR, GpusliceError, quoted
 
 # A CUDA context alone takes some hundreds of MiB, and must not eat into a neighbour's share.
 _TRIAL_MIB = 1024
+# Where the share is a limit, the context must fit in it with room to spare.
+_ENFORCED_TRIAL_MIB = 2048
 
 
 def nodes_to_verify(ledger: Ledger, named: Sequence[str]) -> list[str]:
@@ -26,8 +28,13 @@ def nodes_to_verify(ledger: Ledger, named: Sequence[str]) -> list[str]:
     raise GpusliceError("no node offers a card, or is labelled as having GPUs; `gpuslice doctor` names the fix")
 
 
-def trial_mib(room: NodeRoom) -> int:
-    return min(_TRIAL_MIB, max(card.size_mib for card in room.cards if card.usable))
+def enforced_on(node: NodeInfo) -> tuple[str, ...]:
+    return node.offer.inventory.enforces if node.offer else ()
+
+
+def trial_mib(room: NodeRoom, enforces: Collection[str] = ()) -> int:
+    wanted = _ENFORCED_TRIAL_MIB if "memory" in enforces else _TRIAL_MIB
+    return min(wanted, max(card.size_mib for card in room.cards if card.usable))
 
 
 def result_without_a_pod(node: NodeInfo, room: NodeRoom) -> NodeResult | None:
@@ -44,7 +51,7 @@ def result_without_a_pod(node: NodeInfo, room: NodeRoom) -> NodeResult | None:
         return failure("no card is healthy", node.cards[0].reason)
     if not any(card.usable for card in room.cards):
         return NodeResult("skipped", "its healthy cards are cordoned", f"Take one out of {names.CORDONED_GPUS}.")
-    mib = trial_mib(room)
+    mib = trial_mib(room, enforced_on(node))
     if not any(card.takes_pods and card.free_mib >= mib for card in room.cards):
         return NodeResult("skipped", f"no card has room for a pod of {mib} MiB", "Verify it again when one has.")
     return None

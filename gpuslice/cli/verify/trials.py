@@ -4,6 +4,7 @@ import asyncio
 import copy
 import secrets
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from gpuslice.cli.verify.judging import judge_pod, judge_unfinished
 from gpuslice.cli.verify.result import NodeResult
 from gpuslice.core import names
 from gpuslice.core.errors import RUN_DOCTOR
+from gpuslice.core.inventory import DRIVER_LIMIT
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json
@@ -69,8 +71,12 @@ class Trials:
         metadata["labels"] = {**metadata.get("labels", {}), names.VERIFY: run_id}
         return cls(kube, install, settings, {"metadata": metadata, "spec": spec}, timeout_seconds, run_id)
 
-    async def run(self, node: str, memory_mib: int) -> NodeResult:
+    async def run(self, node: str, memory_mib: int, enforces: Collection[str] = ()) -> NodeResult:
         wanted = trial_pod(self.template, self.settings, node, memory_mib)
+        if DRIVER_LIMIT in enforces:
+            # Only there, because with no such limit the pod would take more than its share.
+            variable = {"name": names.TRY_DRIVER_LIMIT_ENV, "value": "1"}
+            wanted["spec"]["containers"][0].setdefault("env", []).append(variable)
         try:
             pod = await self.kube.create(pod_path(self.install.namespace), wanted)
         except StoppedByWebhook as error:
@@ -83,7 +89,7 @@ class Trials:
         try:
             if pod["spec"]["schedulerName"] not in self.settings.our_schedulers:
                 return NodeResult("failed", "the webhook did not send the pod to our scheduler", RUN_DOCTOR)
-            return await self._outcome(path)
+            return await self._outcome(path, enforces)
         except NotFound:
             return NodeResult("skipped", "the pod was deleted or evicted before it had ended", "Verify it again.")
         finally:
@@ -97,9 +103,9 @@ class Trials:
             pod_path(self.install.namespace), params={"labelSelector": f"{names.VERIFY}={self.run_id}"}
         )
 
-    async def _outcome(self, path: str) -> NodeResult:
+    async def _outcome(self, path: str, enforces: Collection[str]) -> NodeResult:
         started = unrefused_at = time.monotonic()
-        while (result := judge_pod(pod := await self.kube.get(path))) is None:
+        while (result := judge_pod(pod := await self.kube.get(path), enforces)) is None:
             result, refused = judge_unfinished(pod)
             now = time.monotonic()
             unrefused_at = unrefused_at if refused else now

@@ -113,6 +113,9 @@ class Settings(Section):
                 raise ValueError("movingToOwnPlugin: it needs devicePlugin to name the plugin being replaced")
         elif all(dialect.base != self.device_plugin for dialect in self.dialects):
             raise ValueError(f"devicePlugin: {self.device_plugin} serves only its own dialect; add it to dialects")
+        if self.plugin.enforce and not self.uses_own_plugin:
+            fix = "remove this key, or set movingToOwnPlugin"
+            raise ValueError(f"plugin.enforce: only our own device plugin enforces; {fix}")
         return self
 
     @cached_property

@@ -2,9 +2,9 @@
 
 import posixpath
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from gpuslice.core.errors import quoted
 from gpuslice.core.settings.base import Section
@@ -38,8 +38,20 @@ class PluginSettings(Section):
     strict_cores: bool = False
     # Offers the existing instances of a card in MIG mode.
     mig: bool = False
+    # The node's folder for the library and each container's limits.
+    limits_dir: str = "/var/lib/gpuslice"
+    # With `memory`, also sets the driver's own limit on nodes that have it.
+    driver_limit: bool = True
 
-    @field_validator("driver_root")
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.strict_cores and "compute" not in self.enforce:
+            raise ValueError("strictCores: it needs compute in plugin.enforce; add that, or remove this key")
+        if self.limits_dir.strip("/") == "":
+            raise ValueError("limitsDir: name a folder of its own, such as /var/lib/gpuslice")
+        return self
+
+    @field_validator("driver_root", "limits_dir")
     @classmethod
     def _is_absolute(cls, root: str) -> str:
         if not root.startswith("/") or not root.isprintable():

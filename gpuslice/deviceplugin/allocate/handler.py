@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 
 from gpuslice.core import names
+from gpuslice.core.errors import GpusliceError
 from gpuslice.core.inventory import Inventory
 from gpuslice.core.settings.plugin import PluginSettings
 from gpuslice.deviceplugin.allocate import verify
@@ -13,6 +14,8 @@ from gpuslice.deviceplugin.allocate.verify import Refusal
 from gpuslice.deviceplugin.delivery import container_edits
 from gpuslice.deviceplugin.delivery.methods import Undeliverable
 from gpuslice.deviceplugin.delivery.node import Delivery
+from gpuslice.deviceplugin.enforcement.enforcer import Enforcer
+from gpuslice.deviceplugin.enforcement.limits import without_limits
 from gpuslice.deviceplugin.kubelet import pod_lookup
 from gpuslice.deviceplugin.kubelet.checkpoint import Entry
 from gpuslice.deviceplugin.kubelet.client import Kubelet, KubeletError
@@ -44,8 +47,10 @@ class AllocateHandler:
         settings: PluginSettings,
         patience_seconds: float = PATIENCE_SECONDS,
         delivery: Delivery | None = None,
+        enforcer: Enforcer | None = None,
     ) -> None:
         self._delivery = delivery
+        self._enforcer = enforcer
         self._kubelet = kubelet
         self._pods = pods
         self._inventory = inventory
@@ -67,6 +72,8 @@ class AllocateHandler:
                 edits = container_edits.edits_for(grants, self._settings)
         except Undeliverable as error:
             raise Refusal(f"{error}; then {CREATE_AGAIN}", pod) from None
+        if self._enforcer:
+            await self._enforcer.inject(edits, pod, container, grants)
         edits.annotations[_MADE_FOR] = f"{pod.uid}/{container}"
         return edits
 
@@ -81,7 +88,7 @@ class AllocateHandler:
         inventory = await self._inventory()
         present = {card.uuid for card in inventory.cards} | {card.uuid for card in inventory.skipped}
         for pod, entry in await self._with_pods(entries):
-            edits = ContainerEdits.FromString(entry.reply)
+            edits = without_limits(ContainerEdits.FromString(entry.reply))
             if not _is_for(edits, entry, pod):
                 raise Refusal(f"container {entry.container} would not get what its record says; {CREATE_AGAIN}", pod)
             if missing := [uuid for uuid in container_edits.cards_in(edits) if uuid not in present]:
@@ -89,7 +96,9 @@ class AllocateHandler:
             try:
                 if self._delivery:
                     await self._delivery.check(edits, pod.runtime_class if pod else None)
-            except Undeliverable as error:
+                if self._enforcer:
+                    await self._enforcer.before_start((entry.pod_uid, entry.container), edits)
+            except GpusliceError as error:
                 raise Refusal(str(error), pod) from None
 
     async def _with_pods(self, entries: list[Entry]) -> list[tuple[Pod | None, Entry]]:

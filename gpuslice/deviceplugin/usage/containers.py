@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -40,12 +40,23 @@ def cgroup_of(pid: int) -> str:
         return ""
 
 
+def processes_by_container(
+    pids: Iterable[int], pods: Collection[Pod], cgroup: Callable[[int], str] = cgroup_of
+) -> dict[tuple[str, str], set[int]]:
+    """Sorts processes by pod UID and container name, and leaves out those in no known container."""
+    owners, found = _owners(pods), dict[tuple[str, str], set[int]]()
+    for pid in pids:
+        if owner := _owner(cgroup(pid), owners):
+            found.setdefault(owner, set()).add(pid)
+    return found
+
+
 def measure(
     processes: Mapping[str, Mapping[int, int]], pods: Collection[Pod], cgroup: Callable[[int], str] = cgroup_of
 ) -> Usage:
     """Adds up each container's memory on each card. `processes` gives bytes by UUID and process ID."""
     by_uid = {pod.uid: pod for pod in pods}
-    owners = {runtime_id: (pod.uid, name) for pod in pods for runtime_id, name in pod.container_ids.items()}
+    owners = _owners(pods)
     granted = {
         (pod.uid, container, grant.uuid): grant.memory_mib * MIB
         for pod in pods
@@ -59,10 +70,18 @@ def measure(
     for uuid, on_card in processes.items():
         for pid, amount in on_card.items():
             path = cgroup(pid)
-            if owner := next((owners[found] for found in _CONTAINER_ID.findall(path) if found in owners), None):
+            if owner := _owner(path, owners):
                 used[*owner, uuid] += amount
             # Otherwise it may be in a container so new that its pod's status does not name it yet.
             elif not any(uid.replace("_", "-") in by_uid for uid in _POD_UID.findall(path)):
                 outside[uuid][pid] = amount
     uses = [Use(by_uid[key[0]], key[1], key[2], used[key], granted.get(key, 0)) for key in {**granted, **used}]
     return Usage(uses, outside)
+
+
+def _owners(pods: Collection[Pod]) -> dict[str, tuple[str, str]]:
+    return {runtime_id: (pod.uid, name) for pod in pods for runtime_id, name in pod.container_ids.items()}
+
+
+def _owner(cgroup: str, owners: Mapping[str, tuple[str, str]]) -> tuple[str, str] | None:
+    return next((owners[found] for found in _CONTAINER_ID.findall(cgroup) if found in owners), None)

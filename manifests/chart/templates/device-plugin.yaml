@@ -5,6 +5,10 @@
 {{- if include "gpuslice.usesOwnPlugin" . }}
 {{- $values := .Values.devicePlugin -}}
 {{- $privileged := include "gpuslice.pluginIsPrivileged" . -}}
+{{- $plugin := (include "gpuslice.settings" . | fromJson).plugin | default dict -}}
+{{- /* Naming the folder keeps it writable with enforcement off, for the pods that were admitted with it on. */ -}}
+{{- $limitsDir := $plugin.limitsDir | default (ternary "" "/var/lib/gpuslice" (empty $plugin.enforce)) -}}
+{{- $driverLimit := and (has "memory" ($plugin.enforce | default list)) (include "gpuslice.isOn" (dig "driverLimit" true $plugin)) -}}
 {{- $selector := printf "%s\napp.kubernetes.io/component: device-plugin" (include "gpuslice.selector" .) -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -118,9 +122,19 @@ spec:
             {{- if $privileged }}
             privileged: true
             {{- else }}
+            {{- if $limitsDir }}
+            # Its files take its level, and every container must be able to read them.
+            seLinuxOptions: {type: spc_t, level: s0}
+            {{- else }}
             seLinuxOptions: {type: spc_t}
+            {{- end }}
+            {{- if $driverLimit }}
+            # The driver lets only an administrator set its memory limit.
+            capabilities: {drop: [ALL], add: [SYS_ADMIN]}
+            {{- else }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            {{- end }}
             {{- end }}
           volumeMounts:
             - {name: settings, mountPath: /etc/gpuslice/settings, readOnly: true}
@@ -135,6 +149,12 @@ spec:
             - {name: host-etc, mountPath: /host/etc, readOnly: true}
             - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
             - {name: host-cdi, mountPath: /host/run/cdi, readOnly: true}
+            {{- end }}
+            {{- with $limitsDir }}
+            - {name: limits, mountPath: {{ print "/host/" . | clean | quote }}}
+            {{- end }}
+            {{- if $driverLimit }}
+            - {name: host-cgroups, mountPath: /host/sys/fs/cgroup}
             {{- end }}
             {{- with $values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -158,6 +178,14 @@ spec:
         {{- end }}
         - name: host-cdi
           hostPath: {path: /run/cdi, type: DirectoryOrCreate}
+        {{- with $limitsDir }}
+        - name: limits
+          hostPath: {path: {{ clean . | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $driverLimit }}
+        - name: host-cgroups
+          hostPath: {path: /sys/fs/cgroup}
+        {{- end }}
         {{- with $values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -13,6 +13,12 @@
 {{- else if not (has $settings.devicePlugin $bases) -}}
   {{- fail (printf "settings.devicePlugin: %s serves only its own dialect; add it to dialects" $settings.devicePlugin) -}}
 {{- end -}}
+{{- $enforce := dig "plugin" "enforce" list $settings -}}
+{{- if and $enforce (not (include "gpuslice.usesOwnPlugin" .)) -}}
+  {{- fail "settings.plugin.enforce: only our own device plugin enforces; remove this key, or set movingToOwnPlugin" -}}
+{{- else if and (include "gpuslice.isOn" (dig "plugin" "strictCores" false $settings)) (not (has "compute" $enforce)) -}}
+  {{- fail "settings.plugin.strictCores: it needs compute in plugin.enforce; add that, or remove this key" -}}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

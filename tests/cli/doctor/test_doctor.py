@@ -230,6 +230,29 @@ def test_a_limit_of_a_card_that_works_is_only_a_warning(changes):
     assert finding(changes, "node-warning", "no Xids")["severity"] == "warning"
 
 
+def test_nodes_that_enforce_less_than_the_settings_ask(changes):
+    warnings = (f"{names.NO_DRIVER_LIMIT}; upgrade", f"{names.UNENFORCED_PODS}: a/b; create them again")
+    changes.add_nodes(
+        gpu_node("able", inventory={"enforces": ("memory",), "warnings": warnings}),
+        gpu_node("noexec", inventory={"cards": (), "warnings": (f"{names.CANNOT_ENFORCE}: noexec; move it",)}),
+    )
+    settings = {"settings.yaml": "plugin: {enforce: [memory]}"}
+    changes.edit(SETTINGS, lambda config_map: config_map["data"].update(settings))
+    codes = ("not-enforced", "no-driver-limit", "unenforced-pods", "cannot-enforce", "settings-differ")
+    found = findings(changes, *codes)
+    assert [(found[code]["nodes"], found[code]["severity"]) for code in codes[:4]] == [
+        (["gpu-1"], "warning"),
+        (["able"], "warning"),
+        (["able"], "warning"),
+        (["noexec"], "problem"),
+    ]
+    kubeconfig = changes.cluster.kubeconfig
+    assert run_json(kubeconfig, "doctor")["enforces"] == {"able": ["memory"]}
+    assert "Enforced on able: memory." in run(kubeconfig, "doctor").stdout
+    assert [node["enforces"] for node in run_json(kubeconfig, "status")["nodes"]] == [["memory"], [], []]
+    assert "able  enforces memory\n" in run(kubeconfig, "status").stdout
+
+
 def test_a_cluster_with_no_gpu_node(changes):
     changes.edit(node_path("gpu-1"), lambda node: node["metadata"].pop("annotations"))
     assert "gpuslice.io/enabled=true" in finding(changes, "no-gpu-nodes")["fix"]
