@@ -1,6 +1,7 @@
 """Installs the stand-in driver on the node, where a platform would have NVIDIA's: files, and real device nodes."""
 
 import os
+import shutil
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +40,9 @@ class StandInDriver:
         self._namespaces = namespaces
         self._nvml = nvml
         self._files: list[Path] = []
+        self._socket: Path | None = None
         self.layout: Layout | None = None
+        nvml.kernel_module.host_depth = 1
 
     def install(self, layout: Layout = OPERATOR) -> None:
         """Installs the driver in place of any earlier one, and makes /sys show its kernel module as loaded."""
@@ -47,17 +50,21 @@ class StandInDriver:
         self.layout, root, version = layout, layout.root.rstrip("/"), self._nvml.version
         if layout.is_mounted:
             self._namespaces.run(["mount", "-n", "--mkdir", "-t", "tmpfs", "-o", "mode=755", "driver", root])
-        firmware, libraries, programs, devices = self._namespaces.private_folders(
+        firmware, libraries, programs, devices, daemon = self._namespaces.private_folders(
             f"{root}/lib/firmware/nvidia/{version}",
             f"{root}/{layout.libraries}",
             f"{root}/{layout.programs}",
             f"{root}/dev" if layout.is_mounted else "/dev",
+            f"{root}/run/nvidia-persistenced",
         )
         self._write(self._namespaces.path("/run/modules/nvidia/version"), f"{version}\n".encode())
         self._make_nodes(devices)
         self._nvml.build_driver()
         self._nvml.keep_state_at(firmware / "gsp_stand_in.bin")
         self._files.append(firmware / "gsp_stand_in.bin")
+        # The device plugin passes this socket on, so containers reach the kernel module by it.
+        self._socket = daemon / "socket"
+        self._nvml.kernel_module.listen(self._socket)
         self._write(programs / "nvidia-smi", (self._nvml.directory / "nvidia-smi").read_bytes())
         for soname in (CUDA, LIBRARY):
             versioned = f"{soname.removesuffix('.1')}.{version}"
@@ -71,7 +78,10 @@ class StandInDriver:
 
     def remove(self) -> None:
         self._nvml.keep_state_at(None)
+        if self._socket:
+            self._nvml.kernel_module.stop_listening(self._socket)
         # The libraries make nodes too.
+        shutil.rmtree(self._namespaces.path("/dev/nvidia-caps"), ignore_errors=True)
         for file in (*reversed(self._files), *self._namespaces.path("/dev").glob("nvidia*")):
             file.unlink(missing_ok=True)
         self._files.clear()

@@ -90,6 +90,7 @@ class KubeletNode:
             exits.callback(self.network.close)
             api_server = (LOOPBACK, self._api_port)
             self.network.open(self._directory, api_server, [api_server, (self._service_ip, 443)])
+            exits.callback(self.nvml.kernel_module.close)
             self.driver = StandInDriver(self.namespaces, self.nvml)
             self.driver.install()
             self._start_containerd()

@@ -1,18 +1,41 @@
 """Builds the stand-in NVML and CUDA libraries, and writes the state file that they answer from."""
 
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuslice.core.quantity import MIB
-from gpuslice.sandbox.waiting import SandboxError
+from gpuslice.sandbox.kubelet.building import PROGRAMS, build
+from gpuslice.sandbox.kubelet.kernel_module import KernelModule
 
 LIBRARY = "libnvidia-ml.so.1"
 # Where the library looks for its state, unless $NVML_STAND_IN_STATE names the file.
 DIRECTORY_IN_NODE = "/run/nvml-stand-in"
 LIBRARY_IN_NODE = f"{DIRECTORY_IN_NODE}/{LIBRARY}"
+
+_NO_INSTANCE = 2**32 - 1
+
+
+def capability_minor(card_minor: int, gpu_instance: int, compute_instance: int | None = None) -> int:
+    """The M of an instance's /dev/nvidia-caps/nvidia-capM. The driver numbers 15 GPU instances of 8 on each card."""
+    return 3 + (card_minor * 15 + gpu_instance) * 9 + (0 if compute_instance is None else 1 + compute_instance)
+
+
+@dataclass
+class StandInInstance:
+    """One MIG instance. It is shown only while its card's `mig` is True."""
+
+    uuid: str
+    memory_mib: int
+    compute_slices: int
+    gpu_instance: int
+    compute_instance: int = 0
+    # Its place among the card's seven handles, which can have gaps. By default, its place in the list.
+    index: int | None = None
+    # As a card's.
+    processes: dict[int, int] = field(default_factory=dict)
+    xids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -42,6 +65,9 @@ class StandInCard:
     xids: list[int] = field(default_factory=list)
     # The N of /dev/nvidiaN. By default, the card's index.
     minor: int | None = None
+    instances: list[StandInInstance] = field(default_factory=list)
+    # By GPU instance, in the order in which they were raised.
+    _raised: list[tuple[int, int]] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def _minor_at(self, index: int) -> int:
         return index if self.minor is None else self.minor
@@ -53,8 +79,23 @@ class StandInCard:
         faults = (self.error, self.memory_error, self.recovery_action, self.remap_failed, self.hangs)
         numbers = " ".join(str(-1 if value is None else int(value)) for value in (*sizes, *traits, *faults))
         yield f"card {self.uuid} {numbers} {self.model}"
-        yield from (f"process {index} {pid} {mib * MIB}" for pid, mib in self.processes.items())
-        yield from (f"xid {index} {xid}" for xid in self.xids)
+        instances, minor = self.instances if self.mig else [], self._minor_at(index)
+        for place, each in enumerate(instances):
+            ids = (each.gpu_instance, each.compute_instance)
+            minors = (capability_minor(minor, each.gpu_instance), capability_minor(minor, *ids))
+            shape = (each.memory_mib * MIB, place if each.index is None else each.index, each.compute_slices)
+            yield f"instance {each.uuid} {' '.join(map(str, (*shape, *ids, *minors)))}"
+        owners: list[tuple[int, StandInCard | StandInInstance]] = [(each.gpu_instance, each) for each in instances]
+        owners.append((_NO_INSTANCE, self))
+        for number, owner in owners:
+            yield from (f"process {number} {pid} {mib * MIB}" for pid, mib in owner.processes.items())
+        # A reader counts the events that it has seen, so new ones must come last, whichever instance they name.
+        for number, owner in owners:
+            known = [xid for raiser, xid in self._raised if raiser == number]
+            if known != owner.xids[: len(known)]:
+                self._raised, known = [event for event in self._raised if event[0] != number], []
+            self._raised += ((number, xid) for xid in owner.xids[len(known) :])
+        yield from (f"xid {number} {xid}" for number, xid in self._raised)
 
 
 class StandInNvml:
@@ -67,6 +108,11 @@ class StandInNvml:
         self.cards = list(cards)
         self.driver_version = 570
         self.driver_error = 0
+        # NVML lists every process by the host's ID, as before driver 545, and not just the caller's PID namespace.
+        self.host_pids = False
+        # NVML shows an allocation for this long before the call returns.
+        self.allocation_seconds = 0.0
+        self.kernel_module = KernelModule(directory / "state.ledger")
         self._installed_state: Path | None = None
 
     @property
@@ -80,26 +126,24 @@ class StandInNvml:
     def install(self) -> None:
         """Builds NVML alone, and writes the state file."""
         self.directory.mkdir(parents=True, exist_ok=True)
-        self._compile("nvml.c", LIBRARY)
+        build(self.library, self.driver_version)
         self._write()
 
     def build_driver(self) -> None:
         """Builds, for the current driver version, NVML and beside it libcuda.so.1 and nvidia-smi."""
-        for source, name in (("nvml.c", LIBRARY), ("cuda.c", "libcuda.so.1"), ("smi.c", "nvidia-smi")):
-            self._compile(source, name)
+        for name in PROGRAMS:
+            build(self.directory / name, self.driver_version)
+        self._write()
+
+    def environment(self) -> dict[str, str]:
+        """Returns the variables with which any process that can reach `directory` loads the libraries in it."""
+        self.kernel_module.listen(self.directory / "state.socket")
+        return {"LD_LIBRARY_PATH": str(self.directory), "NVML_STAND_IN_STATE": str(self.state_file)}
 
     def keep_state_at(self, file: Path | None) -> None:
         """Keeps a second copy of the state current, for an installed driver."""
         self._installed_state = file
         self._write()
-
-    def _compile(self, source: str, name: str) -> None:
-        kind = ["-shared", "-fPIC", f"-Wl,-soname,{name}"] if ".so" in name else []
-        files = ["-o", str(self.directory / name), str(Path(__file__).with_name(source))]
-        command = ["gcc", "-std=gnu17", *kind, f'-DVERSION="{self.version}"', *files, "-ldl"]
-        compiled = subprocess.run(command, capture_output=True, text=True)
-        if compiled.returncode:
-            raise SandboxError(f"gcc could not build the stand-in {name} (is libc6-dev there?):\n{compiled.stderr}")
 
     @contextmanager
     def change(self) -> Iterator[list[StandInCard]]:
@@ -115,3 +159,4 @@ class StandInNvml:
             draft.write_text("\n".join(lines) + "\n")
             draft.chmod(0o644)
             draft.replace(file)
+        self.kernel_module.publish(self.allocation_seconds, self.host_pids)
