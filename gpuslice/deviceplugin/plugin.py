@@ -50,7 +50,12 @@ class Plugin:
         self._tracker = CardTracker(settings.plugin)
         self._slices = ResourceSlices(kube, node_name)
         self._delivery = Delivery(
-            kube, settings, self._host, lambda: self._publisher.runtime, lambda: self._tracker.minors
+            kube,
+            settings,
+            self._host,
+            lambda: self._publisher.runtime,
+            lambda: self._tracker.minors,
+            lambda: self._tracker.instance_ids,
         )
         self._enforcer = Enforcer(settings.plugin, self._host, self._pods)
         gate = AllocateHandler(
@@ -97,7 +102,7 @@ class Plugin:
         return self._inventory
 
     async def _watch(self, stop: asyncio.Event) -> None:
-        prober = Prober(Nvml())
+        prober = Prober(Nvml(reads_instances=self._settings.plugin.mig))
         # Waiting for the first lists avoids publishing an inventory that they would change.
         await _until(self._has_listed, _FIRST_LIST_SECONDS)
         while True:
@@ -136,6 +141,8 @@ class Plugin:
 
     def _take_stock(self, setup: NodeSetup, survey: NodeProbe) -> Inventory:
         uuids, minors = self._tracker.uuids, self._tracker.minors
+        # The survey came after the node's files were read, and may have found new instances.
+        setup = replace(setup, instance_ids=self._tracker.instance_ids)
         checkpoint, problem = self._checkpoint()
         self._service.offer_at_least(slot_count(len(uuids), self._settings.max_pods_per_gpu, checkpoint))
         if problem:

@@ -47,3 +47,12 @@ def test_enforcement_brings_its_own_mounts_and_rights(binaries, way, plugin, wri
     assert added == {path: f"/host{path}" for path in writable}
     needs_admin = way == "envvar" and "/sys/fs/cgroup" in writable
     assert container["securityContext"].get("capabilities", {}).get("add") == (["SYS_ADMIN"] if needs_admin else None)
+
+
+@pytest.mark.parametrize("way", ["auto", "envvar"])
+def test_mig_lets_the_plugin_read_instances(binaries, way):
+    spec, host_paths = plugin_pod(binaries, {"settings": {"plugin": {"passCardsBy": way, "mig": True}}})
+    [container] = spec["containers"]
+    monitors = {"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"} in container["env"]
+    assert container["securityContext"]["privileged"]
+    assert (monitors, "/" in host_paths) == (way == "envvar", way == "auto")

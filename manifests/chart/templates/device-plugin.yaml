@@ -9,6 +9,7 @@
 {{- /* Naming the folder keeps it writable with enforcement off, for the pods that were admitted with it on. */ -}}
 {{- $limitsDir := $plugin.limitsDir | default (ternary "" "/var/lib/gpuslice" (empty $plugin.enforce)) -}}
 {{- $driverLimit := and (has "memory" ($plugin.enforce | default list)) (include "gpuslice.isOn" (dig "driverLimit" true $plugin)) -}}
+{{- $mig := include "gpuslice.isOn" (dig "mig" false $plugin) -}}
 {{- $selector := printf "%s\napp.kubernetes.io/component: device-plugin" (include "gpuslice.selector" .) -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -92,6 +93,10 @@ spec:
             # These make NVIDIA's runtime mount NVML and show every card.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- if $mig }}
+            # And every MIG instance. NVIDIA's runtime accepts this only in a privileged container.
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
             {{- end }}
             {{- with $values.env }}
             {{- toYaml . | nindent 12 }}
@@ -119,7 +124,7 @@ spec:
             # kubelet's sockets belong to root.
             runAsUser: 0
             readOnlyRootFilesystem: true
-            {{- if $privileged }}
+            {{- if or $privileged $mig }}
             privileged: true
             {{- else }}
             {{- if $limitsDir }}

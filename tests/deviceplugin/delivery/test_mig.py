@@ -17,11 +17,14 @@ from tests.deviceplugin.delivery.test_delivery import DRIVER, SETUP
 # By the card's minor number, 2, which is not its index.
 GPU_INSTANCE, COMPUTE_INSTANCE = (f"{CAPABILITIES}/gpu2/mig/gi3/{file}" for file in ("access", "ci1/access"))
 NODES = {GPU_INSTANCE: "nvidia-caps/nvidia-cap300", COMPUTE_INSTANCE: "nvidia-caps/nvidia-cap302"}
+BOTH = tuple(NODES.values())
 GRANTS, MINORS = [Grant("MIG-a", 4864)], {"MIG-a": 2}
-NVIDIAS = Handler(Kind.NVIDIA, Toolkit("config.toml", accepts_variable=True, accepts_mounts=True, cdi_kind=None))
+NVIDIAS = Handler(
+    Kind.NVIDIA, Toolkit("config.toml", accepts_variable=True, accepts_mounts=True, cdi_kind=None, driver_root="")
+)
 
 
-def setup_with(capabilities=NODES, present=tuple(NODES.values())):
+def setup_with(capabilities=NODES, present=BOTH):
     nodes = {**DRIVER.device_nodes, **{name: f"/root/dev/{name}" for name in (*present, "nvidia-caps/nvidia-cap2")}}
     driver = replace(DRIVER, device_nodes=nodes, capabilities=capabilities)
     return replace(SETUP, driver=driver, instance_ids={"MIG-a": InstanceId(3, 1)})
