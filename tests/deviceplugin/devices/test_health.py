@@ -12,7 +12,7 @@ from gpuslice.core.settings.install import settings_from
 from gpuslice.deviceplugin.devices.health import CardTracker
 from gpuslice.deviceplugin.devices.nvml import Nvml
 from gpuslice.deviceplugin.devices.probe import Prober
-from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
+from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInInstance, StandInNvml
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="NO STAND-IN NVML: gcc is missing")
 
@@ -216,3 +216,88 @@ async def test_a_driver_that_is_late_or_reloaded_is_picked_up(bench):
 async def test_a_node_without_cards_says_so(bench):
     bench.cards.clear()
     assert (await bench.inventory()).warnings[0].startswith("NVML lists no card")
+
+
+@pytest.fixture
+def divided(bench):
+    """The second card has three MIG instances, with a gap among NVML's handles."""
+    bench.nvml = Nvml(reads_instances=True)
+    bench.surveyor = Prober(bench.nvml)
+    bench.configure(mig=True)
+    card = bench.cards[1]
+    card.mig, card.numa, card.minor = True, 1, 5
+    card.instances = [
+        StandInInstance("MIG-large", 9984, 2, gpu_instance=3),
+        StandInInstance("MIG-one", 4864, 1, gpu_instance=9, index=2),
+        StandInInstance("MIG-two", 4864, 1, gpu_instance=10, index=6),
+    ]
+    yield card
+    bench.nvml.close()
+
+
+async def test_mig_instances_are_offered_in_their_cards_place_at_their_measured_size(bench, divided):
+    divided.instances[1].processes = {7: 100}
+    inventory = await bench.inventory()
+    assert (inventory.skipped, inventory.warnings) == ((), ())
+    assert [card.uuid for card in inventory.cards[:2]] == ["GPU-a", "GPU-c"]
+    instances = inventory.cards[2:]
+    assert [(card.index, card.memory_mib) for card in instances] == [(200, 9984), (202, 4864), (206, 4864)]
+    assert {(c.parent, c.parent_index, c.numa, c.max_pods) for c in instances} == {("GPU-b", 1, 1, 1)}
+    assert (bench.tracker.minors["MIG-one"], bench.tracker.instance_ids["MIG-one"]) == (5, (9, 0))
+    assert [bench.survey.readings[index].processes for index in (200, 202)] == [{}, {7: 100 * 2**20}]
+
+
+async def test_with_the_setting_off_or_no_instance_the_card_is_skipped_with_the_fix(bench, divided):
+    instances, divided.instances = divided.instances, []
+    assert ["nvidia-smi mig -cgi" in card.reason for card in (await bench.inventory()).skipped] == [True]
+    divided.instances = instances
+    bench.nvml.close()
+    bench.nvml = Nvml()
+    bench.surveyor = Prober(bench.nvml)
+    bench.configure()
+    inventory = await bench.inventory()
+    assert (len(inventory.cards), ["set plugin.mig" in card.reason for card in inventory.skipped]) == (2, [True])
+
+
+async def test_a_fault_of_the_card_or_in_one_instance_closes_all_its_instances(bench, divided):
+    everyone = {instance.uuid for instance in divided.instances}
+    assert await bench.health() == {}
+    divided.instances[0].xids.append(31)
+    assert await bench.health() == {}
+    divided.instances[0].xids.append(94)
+    assert (await bench.health()).keys() == everyone
+    assert await bench.health(now=301) == {}
+    divided.error = pynvml.NVML_ERROR_GPU_IS_LOST
+    assert await bench.health(now=302) == dict.fromkeys(everyone, "NVML cannot read it: GPU is lost")
+    divided.error = 0
+    assert await bench.health(now=303) == {}
+
+
+async def test_instances_that_may_not_be_read_are_not_taken_for_destroyed(bench, divided):
+    divided.memory_error = pynvml.NVML_ERROR_NO_PERMISSION
+    assert ["run the plugin privileged" in card.reason for card in (await bench.inventory()).skipped] == [True]
+    divided.memory_error = 0
+    assert await bench.health() == {}
+    divided.memory_error = pynvml.NVML_ERROR_NO_PERMISSION
+    assert ["run the plugin privileged" in reason for reason in (await bench.health()).values()] == [True] * 3
+
+
+async def test_a_destroyed_instance_is_forgotten(bench, divided):
+    await bench.inventory()
+    divided.instances = [StandInInstance("MIG-new", 16000, 7, gpu_instance=3)]
+    inventory = await bench.inventory()
+    assert ([card.uuid for card in inventory.cards], inventory.skipped) == (["GPU-a", "GPU-c", "MIG-new"], ())
+    divided.mig = False
+    assert [card.uuid for card in (await bench.inventory()).cards] == ["GPU-a", "GPU-b", "GPU-c"]
+
+
+async def test_compute_instances_that_share_memory_are_not_offered(bench, divided):
+    divided.instances.append(StandInInstance("MIG-twin", 9984, 1, gpu_instance=3, compute_instance=1, index=1))
+    skipped = (await bench.inventory()).skipped
+    assert {card.uuid: "GPU instance 3" in card.reason for card in skipped} == {"MIG-large": True, "MIG-twin": True}
+
+
+async def test_another_owner_of_the_card_has_all_its_instances(bench, divided):
+    await bench.inventory()
+    assert [card.uuid for card in bench.tracker.inventory({"MIG-one": "theirs"}).skipped] == ["MIG-one"]
+    assert [card.reason for card in bench.tracker.inventory({"GPU-b": "theirs"}).skipped] == ["theirs"] * 3
