@@ -1,18 +1,21 @@
 """What the limiter is checked against: NVIDIA's real driver library and headers, and the oldest glibc.
 
-They are fetched, never committed. Nothing here may call the real cuInit, which as root makes nodes in /dev.
+They are fetched, never committed.
 """
 
 import asyncio
 import fcntl
+import os
 import re
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import files
 from pathlib import Path
 
+import pytest
 import rattler
 from elftools.elf.elffile import ELFFile
 
@@ -23,6 +26,27 @@ DRIVERS = ("595.45.04", "575.57.08")
 
 def real_libcuda(version):
     return _fetched("cuda-compat-impl", version, "cuda-compat/libcuda.so*") / "libcuda.so.1"
+
+
+def run_over_real_driver(command, env, stdin=""):
+    """Returns the output of a program that has only `env`. Root gets its own /dev, where the driver makes nodes."""
+    private = (
+        [*unshare("--mount", "--net"), "sh", "-c", 'mount -t tmpfs dev /dev && exec "$@"', "sh"]
+        if os.geteuid() == 0
+        else []
+    )
+    variables = [f"{name}={value}" for name, value in env.items()]
+    done = subprocess.run([*private, "env", "-i", *variables, *command], input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def unshare(*options):
+    """The start of a command in these namespaces. Skips the test on a machine that forbids them."""
+    command = [shutil.which("unshare"), *options]
+    if refusal := subprocess.run([*command, "true"], capture_output=True, text=True).stderr:
+        pytest.skip(f"NO NAMESPACES: {refusal.strip()}")
+    return command
 
 
 def oldest_glibc(platform):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuslice.core.quantity import MIB
 from gpuslice.limiter.folder import FOLDER_VARIABLE, MOUNT_POINT, LimitsFolder
-from tests.limiter.nvidia import oldest_glibc
+from tests.limiter.nvidia import oldest_glibc, unshare
 
 NATIVE = platform.machine()
 
@@ -38,7 +38,7 @@ def run_tenant(library, root, machine=NATIVE):
     # qemu would fall back on this machine's.
     (root / "etc/ld.so.cache").touch()
     if machine == NATIVE:
-        command = [shutil.which("unshare"), "--map-root-user", f"--root={root}", "/tenant"]
+        command = [*unshare("--map-root-user"), f"--root={root}", "/tenant"]
     else:
         # qemu finds libraries in the root, but not the preload file or the mounted folder.
         variables = f"LD_PRELOAD={folder.library},{FOLDER_VARIABLE}={folder.path}"

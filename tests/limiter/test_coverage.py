@@ -14,7 +14,7 @@ from gpuslice.core.quantity import MIB
 from gpuslice.limiter import build
 from gpuslice.limiter.folder import FOLDER_VARIABLE, LIBRARY, LimitsFolder
 from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
-from tests.limiter.nvidia import DRIVERS, declared, entry_points, exports, header, real_libcuda
+from tests.limiter.nvidia import DRIVERS, declared, entry_points, exports, header, real_libcuda, run_over_real_driver
 from tests.limiter.nvidia_exempt import EXEMPT
 
 _PROBES = Path(__file__).with_name("probes")
@@ -133,9 +133,7 @@ class Routes:
             files[LIBRARY] = library
         names = {(name, str(at)): function for name, file in files.items() for function, at in exports(file).items()}
         asked = "".join(" ".join(map(str, question)) + "\n" for question in self.questions)
-        done = subprocess.run([self._program], input=asked, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        lines = map(str.split, done.stdout.splitlines())
+        lines = map(str.split, run_over_real_driver([self._program], env, asked).splitlines())
         # An address that is not an export fails here: the library could not have recognised it.
         answers = (Answer(f, None if f == "-" else names[f, at], int(r), int(s)) for f, at, r, s in lines)
         return dict(zip(self.questions, answers, strict=True))
@@ -224,9 +222,7 @@ def test_signatures_constants_and_layouts_agree_with_the_headers(nvml, tmp_path)
 def requests_through(probe, libcuda, env):
     """By each allocator's name, what it answers to 2 GiB and to 1 MiB."""
     env = {"LD_LIBRARY_PATH": str(libcuda.parent), **env}
-    done = subprocess.run([sys.executable, _PROBES / "no_card.py", probe], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(run_over_real_driver([sys.executable, _PROBES / "no_card.py", probe], env))
 
 
 @pytest.mark.parametrize("probe", ["ctypes", "cuda-bindings", "cuda-bindings-per-thread"])
