@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.install.images import Builder, why_no_image
+from tests.install.images import IMAGE, Builder, why_no_image
 
 
 class Image(NamedTuple):
@@ -23,5 +23,4 @@ def builder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image(builder):
-    name = "localhost/gpuslice:0.1.0"
-    return Image(builder.project_image(name), builder.files_of(name))
+    return Image(builder.project_image(IMAGE), builder.files_of(IMAGE))

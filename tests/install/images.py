@@ -14,6 +14,7 @@ from gpuslice.sandbox.binaries import cache_directory
 from gpuslice.sandbox.kubelet.images import linked_libraries
 
 BASE = "localhost/python-base:1"
+IMAGE = "localhost/gpuslice:0.1.0"
 ROOT = Path(__file__).parents[2]
 
 _DEBIAN, _ITS_PYTHON = "trixie", "3.13"

@@ -20,7 +20,7 @@ from gpuslice.sandbox.nodes import parse_node
 from gpuslice.sandbox.real_node import RealNode
 from tests.cluster import Cluster, container, gpu_pod, wait_for
 from tests.deviceplugin.real_node import assert_reports_only, self_checking_pod
-from tests.install.images import ROOT
+from tests.install.images import IMAGE, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.kubelet, pytest.mark.timeout(1800)]
 
@@ -210,6 +210,31 @@ def test_helm_test_passes_fails_with_the_fix_and_keeps_no_rights(cluster):
                 for card in cards:
                     card.processes = {}
         assert failed.returncode and "uses more than its share" in failed.stdout, failed
+    cluster.delete("gpuslice-test", _NAMESPACE)
+    uninstall(cluster)
+
+
+def test_with_enforcement_the_images_library_holds_a_container_to_its_share(cluster):
+    script = """if True:
+        from ctypes import byref, c_uint64
+        from gpuslice.deviceplugin.devices import cuda
+        cuda.use(*cuda.devices().values())
+        results = [cuda.function("cuMemAlloc_v2")(byref(c_uint64()), 1 << 30) for _ in range(2)]
+        print("results:", *results, "of", cuda.make("cuDeviceTotalMem_v2", 0) >> 20)
+    """
+    command = ["env", "-i", "/opt/gpuslice/bin/python", "-c", script]
+    rights = {"readOnlyRootFilesystem": True, "runAsNonRoot": True}
+    main = {**container("main", 2048, image=IMAGE, command=command), "securityContext": rights}
+    with explaining_failure(cluster):
+        helm(cluster, "install", {"settings": {"plugin": {"enforce": ["memory"]}}})
+        cluster.create(gpu_pod("held", containers=[main], restartPolicy="Never"))
+        wait_for(lambda: cluster.pod("held")["status"]["phase"] in ("Succeeded", "Failed"), "the pod to end", 120)
+        refusal, results = sorted(cluster.kubectl("logs", "held").stdout.splitlines())
+        assert refusal.startswith("gpuslice: refused cuMemAlloc_v2")
+        assert results == "results: 0 2 of 2048"
+        tested = cluster.plane.run("helm", "test", "gpuslice", f"--namespace={_NAMESPACE}", "--logs", check=False)
+        assert tested.returncode == 0 and "the library refuses more" in " ".join(tested.stdout.split()), tested
+    cluster.delete("held")
     cluster.delete("gpuslice-test", _NAMESPACE)
     uninstall(cluster)
 
