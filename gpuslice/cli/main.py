@@ -17,6 +17,7 @@ _COMMANDS = {
     "explain": "explain.command",
     "doctor": "doctor.command",
     "verify": "verify.command",
+    "limit": "limit.command",
     "cleanup": "cleanup",
     "sandbox": "sandbox",
     "serve": "serve",
@@ -54,7 +55,8 @@ def build_app(only: str | None = None) -> typer.Typer:
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name)
             else:
-                app.command(name)(command)
+                # The options that follow the program which `limit` runs are that program's.
+                app.command(name, context_settings={"allow_interspersed_args": name != "limit"})(command)
     return app
 
 
