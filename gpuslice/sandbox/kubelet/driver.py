@@ -3,17 +3,21 @@
 import os
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuslice.deviceplugin.delivery.driver import CUDA, MULTIARCH_FOLDER
 from gpuslice.sandbox.kubelet.namespaces import Namespaces
-from gpuslice.sandbox.kubelet.nvml import LIBRARY, StandInNvml
+from gpuslice.sandbox.kubelet.nvml import LIBRARY, StandInNvml, capability_minor
 
 _MAJOR = 195
 _CONTROL_MINOR = 255
-# The kernel assigns nvidia-uvm's. This one is set aside for local use, so no driver answers to it.
+# The kernel assigns nvidia-uvm's and nvidia-caps'. These are set aside for local use, so no driver answers to them.
 _UVM_MAJOR = 120
+_CAPS_MAJOR = 121
+# init.sh shows this folder as /proc/driver.
+_PROC = "/run/proc-driver"
 _STATUS_FILE = "/run/nvidia/validations/driver-ready"
 
 
@@ -59,6 +63,8 @@ class StandInDriver:
         )
         self._write(self._namespaces.path("/run/modules/nvidia/version"), f"{version}\n".encode())
         self._make_nodes(devices)
+        self._show_capabilities(devices)
+        self._nvml.on_change = lambda: self._show_capabilities(devices)
         self._nvml.build_driver()
         self._nvml.keep_state_at(firmware / "gsp_stand_in.bin")
         self._files.append(firmware / "gsp_stand_in.bin")
@@ -78,10 +84,12 @@ class StandInDriver:
 
     def remove(self) -> None:
         self._nvml.keep_state_at(None)
+        self._nvml.on_change = lambda: None
         if self._socket:
             self._nvml.kernel_module.stop_listening(self._socket)
+        for folder in (f"{_PROC}/nvidia", f"{_PROC}/nvidia-caps", "/dev/nvidia-caps"):
+            shutil.rmtree(self._namespaces.path(folder), ignore_errors=True)
         # The libraries make nodes too.
-        shutil.rmtree(self._namespaces.path("/dev/nvidia-caps"), ignore_errors=True)
         for file in (*reversed(self._files), *self._namespaces.path("/dev").glob("nvidia*")):
             file.unlink(missing_ok=True)
         self._files.clear()
@@ -97,10 +105,36 @@ class StandInDriver:
             "nvidia-uvm-tools": (_UVM_MAJOR, 1),
         }
         for name, (major, minor) in numbers.items():
-            if not (folder / name).exists():
-                os.mknod(folder / name, stat.S_IFCHR, os.makedev(major, minor))
-            (folder / name).chmod(0o666)
-            self._files.append(folder / name)
+            self._make_node(folder / name, os.makedev(major, minor), 0o666)
+
+    def _make_node(self, node: Path, number: int, mode: int) -> None:
+        with suppress(FileExistsError):
+            os.mknod(node, stat.S_IFCHR, number)
+        node.chmod(mode)
+        self._files.append(node)
+
+    def _show_capabilities(self, devices: Path) -> None:
+        """Makes /proc/driver name the device nodes that open each MIG instance. A node outlasts its instance."""
+        minors = {}
+        for card, minor in zip(self._nvml.cards, self._nvml.minors, strict=True):
+            for each in card.instances if card.mig else ():
+                folder, ids = f"gpu{minor}/mig/gi{each.gpu_instance}", (minor, each.gpu_instance)
+                minors[f"{folder}/access"] = capability_minor(*ids)
+                minors[f"{folder}/ci{each.compute_instance}/access"] = capability_minor(*ids, each.compute_instance)
+        if any(card.mig is not None for card in self._nvml.cards):
+            minors |= {"mig/config": 1, "mig/monitor": 2}
+        capabilities = self._namespaces.path(f"{_PROC}/nvidia/capabilities")
+        for gone in sorted(capabilities.glob("gpu*/mig/**/access"), reverse=True):
+            if str(gone.relative_to(capabilities)) not in minors:
+                shutil.rmtree(gone.parent, ignore_errors=True)
+        for name, minor in minors.items():
+            mode = 0o400 if name == "mig/config" else 0o444
+            (devices / "nvidia-caps").mkdir(exist_ok=True)
+            self._make_node(devices / f"nvidia-caps/nvidia-cap{minor}", os.makedev(_CAPS_MAJOR, minor), mode)
+            text = f"DeviceFileMinor: {minor}\nDeviceFileMode: {mode}\nDeviceFileModify: 1\n"
+            self._write(capabilities / name, text.encode())
+        listing = "".join(f"{name.replace('mig/', '')} {minor}\n" for name, minor in minors.items())
+        self._write(self._namespaces.path(f"{_PROC}/nvidia-caps/mig-minors"), listing.encode())
 
     def _write(self, file: Path, content: bytes) -> None:
         """Writes a file atomically, because the device plugin may be reading it."""

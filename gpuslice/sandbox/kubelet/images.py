@@ -8,8 +8,9 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,6 +55,29 @@ def write_archive(path: Path, busybox: Path) -> None:
             _add(archive, f"{number}.json", json.dumps(configuration).encode())
             manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": [f"{n}.tar" for n in used]})
         _add(archive, "manifest.json", json.dumps(manifest).encode())
+
+
+def with_this_python(pod: Json, packages: Sequence[str] = ("cuda",)) -> Json:
+    """Lets any user in the pod's containers run `sys.executable`, with no variables set, and import these packages.
+
+    The containers need the image GPUSLICE. They get the host's files read-only, each at its own path.
+    """
+    standard, installed = (Path(sysconfig.get_path(name)) for name in ("stdlib", "platlib"))
+    extensions = [*standard.glob("lib-dynload/*.so"), *(so for p in packages for so in (installed / p).rglob("*.so"))]
+    folders = {standard, installed if sys.prefix == sys.base_prefix else Path(sys.prefix)}
+    # The virtual environment's python may be a link to a link.
+    link = Path(sys.executable)
+    links = [link] if sys.prefix == sys.base_prefix else []
+    while link.is_symlink():
+        links.append(link := link.parent / link.readlink())
+    files = {*links, *linked_libraries(extensions).values()}
+    paths = sorted(folders | {file for file in files if not any(map(file.is_relative_to, folders))})
+    for number, path in enumerate(paths):
+        name = f"python-{number}"
+        pod["spec"].setdefault("volumes", []).append({"name": name, "hostPath": {"path": str(path.resolve())}})
+        for container in pod["spec"]["containers"]:
+            container.setdefault("volumeMounts", []).append({"name": name, "mountPath": str(path), "readOnly": True})
+    return pod
 
 
 def _busybox_layer(busybox: Path) -> bytes:

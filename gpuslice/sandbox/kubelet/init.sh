@@ -80,6 +80,8 @@ mount --move /run/dev /dev
 mkdir /run/modules
 cp -r --parents /sys/module/overlay/parameters /run/modules 2>/dev/null && mv /run/modules/sys/module/* /run/modules
 mount --bind /run/modules /sys/module
+mkdir /run/proc-driver
+mount --bind /run/proc-driver /proc/driver
 
 # unshare cut every mount off from the host's, so this shares them with containers only.
 mount --make-rshared /

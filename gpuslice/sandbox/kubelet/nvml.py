@@ -1,6 +1,6 @@
 """Builds the stand-in NVML and CUDA libraries, and writes the state file that they answer from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,6 +113,8 @@ class StandInNvml:
         # NVML shows an allocation for this long before the call returns.
         self.allocation_seconds = 0.0
         self.kernel_module = KernelModule(directory / "state.ledger")
+        # Called before each change is published.
+        self.on_change: Callable[[], None] = lambda: None
         self._installed_state: Path | None = None
 
     @property
@@ -149,6 +151,7 @@ class StandInNvml:
     def change(self) -> Iterator[list[StandInCard]]:
         """Lets the block edit the cards or the driver, then publishes all the edits at once."""
         yield self.cards
+        self.on_change()
         self._write()
 
     def _write(self) -> None:
