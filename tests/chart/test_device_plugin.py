@@ -45,8 +45,8 @@ def test_enforcement_brings_its_own_mounts_and_rights(binaries, way, plugin, wri
     mounts = {sources[m["name"]]: m["mountPath"] for m in container["volumeMounts"] if not m.get("readOnly")}
     added = {path: at for path, at in mounts.items() if path not in ("/var/lib/kubelet/device-plugins", "/run/cdi")}
     assert added == {path: f"/host{path}" for path in writable}
-    needs_admin = way == "envvar" and "/sys/fs/cgroup" in writable
-    assert container["securityContext"].get("capabilities", {}).get("add") == (["SYS_ADMIN"] if needs_admin else None)
+    rights = ["SYS_ADMIN" if path == "/sys/fs/cgroup" else "DAC_OVERRIDE" for path in writable if way == "envvar"]
+    assert container["securityContext"].get("capabilities", {}).get("add", []) == sorted(rights)
 
 
 @pytest.mark.parametrize("way", ["auto", "envvar"])

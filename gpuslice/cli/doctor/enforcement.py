@@ -11,7 +11,7 @@ async def check_enforcement(survey: ClusterState) -> AsyncIterator[Diagnosis]:
     """The plugin's own warnings say why it sets no limit of the driver's, and which pods predate enforcement."""
     for name, node in sorted(survey.ledger.nodes.items()):
         offer = node.info.offer
-        if offer is None or offer.inventory.draining or all(card.uuid.startswith("MIG-") for card in node.info.cards):
+        if offer is None or offer.inventory.draining or all(card.mig for card in node.info.cards):
             continue
         if lacking := sorted(set(survey.settings.plugin.enforce) - set(offer.inventory.enforces)):
             problem = (

@@ -62,7 +62,7 @@ class DriverLimit:
         if self._all_pods is None:
             if problem := cgroups.why_unusable(self._root):
                 return problem
-            if not os.access(self._root, os.W_OK):
+            if os.statvfs(self._root).f_flag & os.ST_RDONLY:
                 return f"the plugin may not write to {cgroups.ROOT}; mount it as the chart does"
             self._all_pods = cgroups.of_all_pods(self._root)
         return ""

@@ -124,6 +124,7 @@ class Watcher:
                     self.problems[uuid] = throttle.problem
                 else:
                     throttle.close()
+                    self.problems[uuid] = ""
             except Exception as error:  # the gates open by themselves, and the next step may succeed
                 if not self.problems.get(uuid):
                     log.exception("cannot enforce cores on card %s", uuid)

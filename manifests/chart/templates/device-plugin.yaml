@@ -127,18 +127,20 @@ spec:
             {{- if or $privileged $mig }}
             privileged: true
             {{- else }}
-            {{- if $limitsDir }}
-            # Its files take its level, and every container must be able to read them.
-            seLinuxOptions: {type: spc_t, level: s0}
-            {{- else }}
+            {{- if not $limitsDir }}
             seLinuxOptions: {type: spc_t}
-            {{- end }}
-            {{- if $driverLimit }}
-            # The driver lets only an administrator set its memory limit.
-            capabilities: {drop: [ALL], add: [SYS_ADMIN]}
-            {{- else }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            {{- else }}
+            # Its files take its level, and every container must be able to read them.
+            seLinuxOptions: {type: spc_t, level: s0}
+            # A container can change the mode of its state file. Only an administrator may set the driver's limit.
+            {{- if $driverLimit }}
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, SYS_ADMIN]}
+            {{- else }}
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            allowPrivilegeEscalation: false
+            {{- end }}
             {{- end }}
             {{- end }}
           volumeMounts:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
@@ -13,11 +14,13 @@ from prometheus_client import CollectorRegistry, Counter
 from gpuslice.core.errors import GpusliceError
 from gpuslice.deviceplugin.delivery.roots import Root
 from gpuslice.deviceplugin.enforcement import folders
+from gpuslice.deviceplugin.enforcement.compute import Throttle
 from gpuslice.deviceplugin.enforcement.limits import Limits
-from gpuslice.deviceplugin.enforcement.watcher import Watched, tenants_on
+from gpuslice.deviceplugin.enforcement.watcher import Watched, Watcher, tenants_on
 from gpuslice.deviceplugin.metrics import Following
 from gpuslice.limiter import build
 from gpuslice.limiter.folder import STATE_BYTES
+from tests.cluster import wait_for
 
 LIMITS = Limits("/limits/pods/uid/main", {"GPU-a": 30}, {"GPU-a": 100}, {"GPU-a": 100})
 
@@ -106,6 +109,29 @@ def test_a_lease_on_the_state_file_does_not_make_the_plugin_wait(folder):
     with tenant(folder, "fcntl.fcntl(state, fcntl.F_SETLEASE, fcntl.F_WRLCK)"):
         assert "BlockingIOError" in look(watched).problem
     assert look(watched).problem == ""
+
+
+def test_a_hung_card_stalls_neither_another_card_nor_the_naming(tmp_path, monkeypatch):
+    thawed, steps = threading.Event(), []
+
+    def step(throttle, tenants):
+        steps.append(throttle._uuid)
+        if throttle._uuid == "hung":
+            thawed.wait()
+
+    monkeypatch.setattr(Throttle, "step", step)
+    each = [Limits(f"/limits/pods/uid/{uuid}", {uuid: 10}, {}, {}) for uuid in ("hung", "sound")]
+    hung, sound = (Watched(limits, folders.ensure(Root(tmp_path), limits), frozenset({1})) for limits in each)
+    watcher = Watcher(throttles=True, strict=False)
+    watcher.watch([hung, sound])
+    try:
+        wait_for(lambda: "hung" in steps and steps.count("sound") > 1, "both cards' steps")
+        hung.listed = frozenset({os.getpid()})
+        wait_for(lambda: hung.pids == hung.listed, "a process on the hung card to be named")
+        assert steps.count("hung") == 1
+    finally:
+        watcher.stop()
+        thawed.set()
 
 
 def test_the_counter_never_falls_whatever_the_tenant_writes():

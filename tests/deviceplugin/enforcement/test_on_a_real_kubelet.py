@@ -149,7 +149,7 @@ def test_a_static_program_is_unharmed_and_lost_files_come_back_and_go_with_the_p
     wait_for(lambda: not folder.path.parent.exists(), "its folder to go")
 
 
-def test_verify_proves_the_limits_and_doctor_says_what_is_missing(node):
+def test_verify_proves_the_limits_and_the_inventory_says_what_is_missing(node):
     result = verify(node)
     assert result["outcome"] == "ok", result
     assert "share of 2048 MiB, and the library refuses more; launches pass" in result["detail"]
@@ -158,6 +158,7 @@ def test_verify_proves_the_limits_and_doctor_says_what_is_missing(node):
     assert any(warning.startswith(names.NO_DRIVER_LIMIT) for warning in node.inventory().warnings)
 
 
+@pytest.mark.slow
 def test_verify_fails_a_node_whose_containers_do_not_load_the_library(node):
     if build.PREBUILT.exists():
         pytest.skip("the node's plugin has no copy of the library to spoil")
@@ -171,7 +172,7 @@ def test_verify_fails_a_node_whose_containers_do_not_load_the_library(node):
     assert (result["outcome"], result["detail"]) == ("failed", "the container did not load the library")
 
 
-def test_a_killed_plugin_leaves_memory_enforced_and_the_gate_open(node):
+def test_a_killed_plugin_leaves_memory_enforced_and_a_gate_that_lapses(node):
     with node.nvml.change():
         node.nvml.host_pids = False
     limits = {"nvidia.com/gpumem": 4000, "nvidia.com/gpucores": 10}
@@ -194,6 +195,33 @@ def test_a_killed_plugin_leaves_memory_enforced_and_the_gate_open(node):
     wait_for(lambda: node.metric("gpuslice_container_allocations_refused_total", pod="orphan"), "its refusals")
 
 
+@pytest.mark.slow
+def test_with_compute_alone_a_greedy_container_is_held_until_the_plugin_dies(node):
+    restart(node, enforce=["compute"])
+    command = ["python3", "-c", Path(__file__).with_name("launcher.py").read_text()]
+    limits = {"nvidia.com/gpumem": 500, "nvidia.com/gpucores": 1}
+    node.cluster.create(
+        gpu_pod("greedy", containers=[container("main", limits, image=images.GPUSLICE, command=command)])
+    )
+    assert node.printed("greedy")[0] == "ran"
+    folder = folder_of(node, "greedy")
+    assert folder.memory_bytes() == {}
+
+    def is_shut():
+        until, length, _ = struct.unpack("QII", (folder.path / "gate").read_bytes())
+        return until > 0 and length == 0
+
+    def is_held():
+        before = node.printed("greedy")
+        time.sleep(0.5)
+        return is_shut() and node.printed("greedy") == before
+
+    wait_for(is_held, "its launches to be held")
+    node.inside.stop_plugin(kill=True)
+    node.printed("greedy", lines=len(node.printed("greedy")) + 20)
+
+
+@pytest.mark.slow
 def test_turning_it_off_and_on(node):
     node.cluster.create(printing_pod("held", 100))
     node.printed("held")
@@ -269,9 +297,12 @@ def drivers_limit(node, name, then="read_limit(uuid, cgroup)"):
     return node.inside.run([sys.executable, "-c", script, node.uuids[0], root + str(Path(cgroup).parent)]).strip()
 
 
+@pytest.mark.slow
 def test_the_drivers_limit_is_on_each_pods_cgroup_before_its_first_container_starts(node):
     if not node.inside.run(["sed", "-n", "/^0::/p", "/proc/1/cgroup"]):
         pytest.skip("this machine has no cgroup v2 tree")
+    start_on_any_cgroups(node)
+    node.wait_inventory(lambda inventory: "older than 615" in str(inventory.warnings), "say why it sets none")
     node.inside.stop_plugin(kill=True)
     node.nvml.driver_version = 615
     node.inside.driver.install()
