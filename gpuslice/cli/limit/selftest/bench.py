@@ -146,7 +146,9 @@ class Bench(ExitStack):
                 raise Failed(f"the child did not finish `{method}` in {_PATIENCE_SECONDS} s")
             if select.select([child.process.stdout], [], [], self._tick())[0]:
                 if not (received := child.process.stdout.read(1 << 16)):
-                    child.kill()
+                    # It closes its output a moment before it has a status.
+                    with suppress(subprocess.TimeoutExpired):
+                        child.process.wait(5)
                     last = child.output().rpartition("\n")[2]
                     raise Failed(f"the child ended with status {child.process.returncode} in `{method}`. {last}")
                 line += received

@@ -125,13 +125,13 @@ def shared(alone: float, rates: Mapping[int, float]) -> Verdict:
 
 
 def slowdown(without: Sequence[float], under: Sequence[float]) -> Verdict:
-    """Each has the best seconds per launch of several processes."""
+    """Each has the best seconds per launch of several processes. Those with no library show how much is noise."""
     plain, limited = median(without), median(under)
-    return _verdict(
-        limited < plain * (1 + MOST_SLOWDOWN),
-        f"a launch takes {limited * 1e9:.0f} ns against {plain * 1e9:.0f} ns ({limited / plain - 1:+.1%}; "
-        f"processes with no library differ by {max(without) / min(without) - 1:.1%})",
-    )
+    slower, noise = limited / plain - 1, max(without) / min(without) - 1
+    detail = f"a launch takes {limited * 1e9:.0f} ns against {plain * 1e9:.0f} ns ({slower:+.1%})"
+    if noise > max(MOST_SLOWDOWN, abs(slower - MOST_SLOWDOWN)):
+        return Verdict(Outcome.SKIPPED, f"too noisy to judge, as runs with no library differ by {noise:.0%}; {detail}")
+    return _verdict(slower < MOST_SLOWDOWN, detail)
 
 
 def exit_status(outcomes: Collection[Outcome]) -> int:

@@ -19,7 +19,7 @@ _JAX_FRACTION = 0.75
 _ALONE_SECONDS, _SETTLING_SECONDS, _MEASURED_SECONDS = 2, 5, 8
 # Microseconds, kernels between two waits, and whether those are one graph.
 _WORK = {"short kernels": (1000, 10, False), "200 ms kernels": (200_000, 1, False), "graphs": (1000, 20, True)}
-_PAIRS, _ROUNDS = 3, 15
+_PAIRS, _ROUNDS = 3, 40
 
 
 def _fill(bench: Bench, child: Child, allocator: str = "cuMemAlloc") -> Fill:
