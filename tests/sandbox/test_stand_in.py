@@ -184,3 +184,5 @@ def test_the_drivers_limit_refuses_what_is_under_a_cgroup_but_for_managed_memory
     assert admin("start(); int(cu.cuMemAlloc(1024 * MIB)[0])") == 0
     assert admin(f"limits('Set', {bytes(cgroup)}, 0, 2**64 - 1)") == 0
     assert tenant("int(cu.cuMemAlloc(256 * MIB)[0])") == 0
+    assert admin(f"limits('Set', {bytes(cgroup / 'container')}, 0, 600 * MIB)") == 0
+    assert tenant("[size // MIB for size in cu.cuMemGetInfo()[1:]]") == [600 - CONTEXT - 256, 600]

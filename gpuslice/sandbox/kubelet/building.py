@@ -17,7 +17,7 @@ PROGRAMS = {"libnvidia-ml.so.1": ("common", "nvml"), "libcuda.so.1": ("common", 
 
 _FLAGS = ("-std=gnu17", "-D_GNU_SOURCE", "-O1", "-Wall", "-pthread")
 # As in NVIDIA's, a library's own calls and addresses never lead to a preloaded one.
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-Wl,-Bsymbolic,-z,defs,-z,nodelete")
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-ftls-model=initial-exec", "-Wl,-Bsymbolic,-z,defs,-z,nodelete")
 
 
 def build(output: Path, driver_version: int) -> None:

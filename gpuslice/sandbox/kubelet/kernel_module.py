@@ -9,7 +9,9 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 _LEDGER_BYTES = 2 << 20
@@ -31,14 +33,17 @@ class KernelModule:
 
     def publish(self, allocation_seconds: float, host_pids: bool) -> None:
         """Creates the ledger if need be, and tells running processes of these settings and of a new state file."""
+        settings = (time.monotonic_ns(), round(allocation_seconds * 1e9), host_pids, self._boot_time_ns)
+        os.pwrite(self._file, _SETTINGS.pack(*settings), 0)
+
+    @cached_property
+    def _file(self) -> int:
+        """Stays open. Closing it would drop the lock by which this process, if it uses CUDA, counts as alive."""
         file = os.open(self._ledger, os.O_RDWR | os.O_CREAT)
-        try:
-            os.fchmod(file, 0o666)
-            os.ftruncate(file, _LEDGER_BYTES)
-            settings = (time.monotonic_ns(), round(allocation_seconds * 1e9), host_pids, self._boot_time_ns)
-            os.pwrite(file, _SETTINGS.pack(*settings), 0)
-        finally:
-            os.close(file)
+        weakref.finalize(self, os.close, file)
+        os.fchmod(file, 0o666)
+        os.ftruncate(file, _LEDGER_BYTES)
+        return file
 
     def listen(self, path: Path) -> None:
         """Answers at a socket that anyone may use, until `stop_listening` or the end of this process."""
@@ -71,11 +76,11 @@ class KernelModule:
             while True:
                 peer = listener.accept()[0]
                 # The process may have ended already.
-                with peer, suppress(OSError), self._ledger.open("r+b") as ledger:
+                with peer, suppress(OSError):
                     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                     pid = _CREDENTIALS.unpack(credentials)[0]
                     words = [self._host_pid(pid), *_cgroups_of(pid)[:_MOST_CGROUPS]]
-                    socket.send_fds(peer, [struct.pack(f"{len(words)}Q", *words)], [ledger.fileno()])
+                    socket.send_fds(peer, [struct.pack(f"{len(words)}Q", *words)], [self._file])
 
     def _host_pid(self, pid: int) -> int:
         pids = re.findall(r"(?m)^NSpid:(.*)$", Path(f"/proc/{pid}/status").read_text(errors="replace"))[0].split()

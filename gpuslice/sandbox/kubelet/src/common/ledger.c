@@ -153,3 +153,11 @@ Limit *find_limit(u64 card, u64 cgroup) {
         if (l->card == card && l->cgroup == cgroup) return l;
     return NULL;
 }
+
+void show_own_limit(u64 device, u64 *total, u64 *available) {
+    Limit *limit = find_limit(device, self.cgroup[0]);
+    if (!limit) return;
+    u64 allowed = left_of(limit->hard, used_bytes(device, limit->cgroup));
+    *total = MIN(*total, limit->hard);
+    *available = MIN(*available, allowed);
+}

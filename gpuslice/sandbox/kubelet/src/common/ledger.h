@@ -2,7 +2,7 @@
 #pragma once
 #include "state.h"
 
-enum { MOST_CLIENTS = 1024, MOST_CGROUPS = 16, MOST_LIMITS = 256, SAMPLES = 64 };
+enum { MOST_CLIENTS = 1024, MOST_CGROUPS = 16, MOST_LIMITS = 4096, SAMPLES = 64 };
 
 #define SAMPLE_NS 200000000ULL
 
@@ -61,5 +61,7 @@ u64 used_bytes(u64 device, u64 cgroup);
 /* Adds to what a client holds, unless that passes the device's capacity or the limit of one of its cgroups. */
 bool charge(Client *client, u64 bytes, u64 capacity);
 Limit *find_limit(u64 card, u64 cgroup);
+/* Only a limit on the caller's own cgroup shows in the figures. One on an ancestor refuses without warning. */
+void show_own_limit(u64 device, u64 *total, u64 *available);
 /* Runs the device's kernels up to the present. */
 void take_turns(u64 device);

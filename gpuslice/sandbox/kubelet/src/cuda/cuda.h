@@ -2,12 +2,14 @@
 #pragma once
 #include "../common/ledger.h"
 
-#define ERRORS(X)                                                                                                      \
-    X(INVALID_VALUE, 1)                                                                                                \
-    X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201)         \
-        X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_READY, 600) X(CONTEXT_IS_DESTROYED, 709)                    \
-            X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_IMPLICIT, 906)      \
-                X(UNKNOWN, 999)
+// clang-format off
+#define ERRORS(X) \
+    X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) \
+    X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201) \
+    X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_READY, 600) \
+    X(CONTEXT_IS_DESTROYED, 709) X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901) \
+    X(STREAM_CAPTURE_IMPLICIT, 906) X(UNKNOWN, 999)
+// clang-format on
 #define ENUMERATED(name, code) name = code,
 enum { OK, ERRORS(ENUMERATED) };
 

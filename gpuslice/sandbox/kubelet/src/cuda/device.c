@@ -119,19 +119,16 @@ int locate(Location location, Device **device) {
     return OK;
 }
 
-/* Only a limit on the process's own cgroup shows here. One on an ancestor refuses without warning. */
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     CONTEXT;
     LOCKED;
     refresh();
     Device *d = current->device;
     lock_ledger();
-    Limit *limit = find_limit(d->client->device, d->client->cgroup[0]);
-    u64 available = left_of(d->capacity, used_bytes(d->client->device, 0));
-    u64 allowed = limit ? left_of(limit->hard, used_bytes(limit->card, limit->cgroup)) : available;
-    u64 total = limit ? MIN(limit->hard, d->total) : d->total;
+    u64 total = d->total, used = used_bytes(d->client->device, 0), available = left_of(d->capacity, used);
+    show_own_limit(d->client->device, &total, &available);
     unlock_ledger();
-    if (free_bytes) *free_bytes = MIN(available, allowed);
+    if (free_bytes) *free_bytes = available;
     if (total_bytes) *total_bytes = total;
     return OK;
 }

@@ -49,12 +49,17 @@ int cuMemAllocManaged(void **address, size_t size, unsigned flags) {
     return flags == 1 || flags == 2 ? allocate_in_context(address, size, MANAGED, false) : INVALID_VALUE;
 }
 
+/* Like the real one, this first waits for the kernels that may use the memory. */
 int cuMemFree_v2(void *address) {
     DRIVER;
     if (!address) return OK;
     LOCKED;
     TRY(forbid_in_capture());
     Allocation *a = find_allocation(address);
+    if (a && a->context && a->context->device->launches) {
+        wait_for(a->context->device, a->context->device->client->submitted);
+        a = find_allocation(address);
+    }
     TRY(a && a->address == address && a->kind <= GRAPH && (!a->pool || a->taken) ? OK : INVALID_VALUE);
     if (a->pool) return_to_pool(a, NULL);
     if (a->kind != GRAPH) release(a);

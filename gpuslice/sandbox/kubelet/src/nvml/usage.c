@@ -39,14 +39,15 @@ static unsigned listed_pid(const Client *client) {
 static int read_memory(Handle h, MemoryV2 *memory) {
     READABLE(h);
     TRY(c->memory_error);
-    u64 total = mig ? mig->total : c->total, reserved = mig ? 0 : c->reserved, used = declared_bytes(&s, at, mig);
+    u64 total = mig ? mig->total : c->total, reserved = mig ? 0 : c->reserved;
+    u64 available = left_of(total, reserved + declared_bytes(&s, at, mig));
     if (open_ledger()) {
         lock_ledger();
-        used += used_bytes(device_key(c, mig), 0);
+        available = left_of(available, used_bytes(device_key(c, mig), 0));
+        if (memory->version) show_own_limit(device_key(c, mig), &total, &available);
         unlock_ledger();
     }
-    used = MIN(used, left_of(total, reserved));
-    *memory = (MemoryV2){memory->version, total, reserved, left_of(total, reserved + used), used};
+    *memory = (MemoryV2){memory->version, total, reserved, available, left_of(total, reserved + available)};
     return OK;
 }
 
