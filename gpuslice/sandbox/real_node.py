@@ -12,6 +12,7 @@ from gpuslice.kube.paths import node_path
 from gpuslice.sandbox import kubelet
 from gpuslice.sandbox.components import API_SERVICE_IP
 from gpuslice.sandbox.control_plane import ControlPlane
+from gpuslice.sandbox.kubelet.nvml import StandInInstance
 from gpuslice.sandbox.nodes import Node
 from gpuslice.sandbox.waiting import SandboxError, wait_for
 
@@ -25,7 +26,10 @@ class RealNode:
         if reason := kubelet.why_unavailable():
             raise SandboxError(f"--kubelet cannot run here: {reason}")
         self.name = nodes[0].name
-        self._cards_mib = [card.memory_mib for card in nodes[0].cards]
+        self._instances = [card for card in nodes[0].cards if card.mig]
+        self._cards_mib = [card.memory_mib for card in nodes[0].cards if not card.mig]
+        if self._instances:
+            self._cards_mib.append(sum(instance.memory_mib for instance in self._instances))
         self._runs_plugin = False
 
     api_server_flags = staticmethod(kubelet.api_server_flags)
@@ -49,6 +53,13 @@ class RealNode:
             feature_gates=plane.feature_gates,
         )
         with self._node:
+            if self._instances:
+                with self._node.nvml.change() as cards:
+                    cards[-1].mig = True
+                    cards[-1].instances = [
+                        StandInInstance(each.uuid, each.memory_mib, compute_slices=1, gpu_instance=number)
+                        for number, each in enumerate(self._instances, 1)
+                    ]
             wait_for(is_ready, f"node {self.name} to be Ready")
             yield self._node
 
