@@ -17,10 +17,10 @@ STEP_SECONDS = 0.2
 STALE_SECONDS = 2.5
 # A container that has stopped using the card is held for at most this long.
 LONGEST_HOLD_SECONDS = 20.0
-# Beyond what opens the gate fully. It absorbs the samples' noise.
-SPARE_CREDIT_SECONDS = 2.0
 
-_REPAY_SECONDS = 2.0
+# Beyond the credit that opens its gate fully, a container may save this long's allowance. That absorbs the noise.
+_SAVING_SECONDS = 2.5
+_REPAY_SECONDS = 1.0
 _AVERAGE_SECONDS = 4.0
 # The part of its time that a card must stand idle to show that everyone on it has enough.
 _ROOMY = 0.05
@@ -102,7 +102,7 @@ def decide(
     start = turn = (books.turn + _TURN) % 1
     for name in sorted(capped):
         allowance = parts[name] if strict else _allowance(name, parts, wants)
-        most_credit = (1 - allowance) * _REPAY_SECONDS + SPARE_CREDIT_SECONDS
+        most_credit = (1 - allowance) * _REPAY_SECONDS + allowance * _SAVING_SECONDS
         debt = _clamp(accounts[name].debt - allowance * elapsed, -most_credit, allowance * LONGEST_HOLD_SECONDS)
         length = _clamp(allowance - debt / _REPAY_SECONDS, 0, 1) if gating else 1
         accounts[name] = accounts[name]._replace(debt=debt, length=length)

@@ -112,7 +112,7 @@ def test_an_error_opens_the_gates_until_it_ends_and_is_logged_once(driver, tenan
 def test_an_idle_card_is_no_error(driver, tenants, throttle, answer):
     driver.error = answer
     driver.run(throttle, tenants)
-    assert gates(tenants) == [0, 0.11]
+    assert gates(tenants) == [0, 0.12]
 
 
 def test_stale_samples_open_the_gates(driver, tenants, throttle):
