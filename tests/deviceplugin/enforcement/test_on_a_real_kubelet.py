@@ -21,6 +21,7 @@ from gpuslice.limiter.folder import GATE_LIFETIME_SECONDS, LIBRARY, LimitsFolder
 from gpuslice.sandbox.kubelet import configuration, images
 from gpuslice.sandbox.kubelet.node import PLUGIN_STATUS_PORT
 from tests.cluster import container, gpu_pod, wait_for
+from tests.deviceplugin.delivery.test_on_a_real_kubelet import runc_passing_for_nvidias
 from tests.deviceplugin.enforcement import racers
 from tests.deviceplugin.real_node import CARD_MIB, NAME, STAY, RealNode, printing_pod
 
@@ -219,6 +220,16 @@ def test_with_compute_alone_a_greedy_container_is_held_until_the_plugin_dies(nod
     wait_for(is_held, "its launches to be held")
     node.inside.stop_plugin(kill=True)
     node.printed("greedy", lines=len(node.printed("greedy")) + 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["envvar", "volume-mounts"])
+def test_the_mounts_also_come_when_nvidias_runtime_passes_the_card(node, way):
+    accepts = "true" if way == "volume-mounts" else "false"
+    with runc_passing_for_nvidias(node, f"accept-nvidia-visible-devices-as-volume-mounts = {accepts}"):
+        restart(node, passCardsBy=way)
+        node.cluster.create(printing_pod(way, 100, f"cat /etc/ld.so.preload; {STAY}"))
+        assert node.printed(way, lines=2) == [f"{node.uuids[0]} 100", "/.gpuslice/libgpuslice.so"]
 
 
 @pytest.mark.slow
