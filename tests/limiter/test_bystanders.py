@@ -95,7 +95,7 @@ def test_another_librarys_function_of_a_hooked_name_is_left_alone(tmp_path, libr
 
 
 def test_a_program_without_cuda_gets_no_thread_file_or_mapping_of_the_folder(library, container):
-    script = "ls /proc/$$/task /proc/$$/fd | wc -l; grep -cE '/(state|gate)$|libcuda|libnvidia' /proc/$$/maps"
+    script = "set -- /proc/$$/task/* /proc/$$/fd/*; echo $#; grep -cE '/(state|gate)$|libcuda|libnvidia' /proc/$$/maps"
     seen = [
         subprocess.run(["/bin/sh", "-c", script], env={"PATH": "/usr/bin:/bin", **more}, capture_output=True).stdout
         for more in ({}, {"LD_PRELOAD": str(library), "GPUSLICE_LIMITS": str(container(1024).folder.path)})
