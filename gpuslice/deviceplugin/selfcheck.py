@@ -36,18 +36,21 @@ def open_card_nodes() -> dict[str, str]:
 
 
 def ask_nvml() -> dict[str, Any]:
-    """Returns the minor number of each card that NVML lists, by UUID, and the last error."""
-    nvml, cards, problem = Nvml(), dict[str, int | None](), ""
+    """Returns the minor number of each card that NVML lists, the card of each MIG instance, and the last error."""
+    nvml, cards, instances, problem = Nvml(), dict[str, int | None](), dict[str, str](), ""
     try:
         for index in range(min(nvml.count(), _MOST_LISTED)):
             try:
-                cards.update([nvml.identify(index)])
+                uuid, minor = nvml.identify(index)
+                cards[uuid] = minor
+                instances |= dict.fromkeys(nvml.instance_uuids(index), uuid)
             except NvmlError as error:
                 # NVML can count cards that it then may not open.
                 problem = str(error)
     except NvmlError as error:
         problem = str(error)
-    return {"cards": cards, "error": problem[:_LONGEST_ERROR]}
+    report: dict[str, Any] = {"cards": cards, "error": problem[:_LONGEST_ERROR]}
+    return report | {"instances": dict([*instances.items()][:_MOST_LISTED])} if instances else report
 
 
 def ask_cuda() -> dict[str, Any]:

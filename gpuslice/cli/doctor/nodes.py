@@ -13,7 +13,6 @@ from gpuslice.cli.inspection.leftovers import gpu_plugin_resources
 from gpuslice.cli.inspection.terminal import sentence
 from gpuslice.core import names
 from gpuslice.core.errors import listed
-from gpuslice.core.inventory import Card, SkippedCard
 from gpuslice.core.rawjson import annotations_of, comma_list
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import Settings
@@ -125,8 +124,8 @@ def _cards(node: NodeInfo, offer: Offer, cordons: tuple[str, ...]) -> Iterator[D
         fix = f"Check `nvidia-smi` there, or label the node {names.PREFIX}enabled=false if it has no GPU."
         yield Diagnosis("node-warning", "The device plugin runs and finds no card.", fix)
 
-    cards: list[Card | SkippedCard] = [*node.cards, *offer.inventory.skipped]
-    present = {text for card in cards for text in (card.uuid, str(card.index))}
+    present = {text for card in node.cards for text in card.known_as}
+    present.update(text for card in offer.inventory.skipped for text in (card.uuid, str(card.index)))
     if unknown := [cordon for cordon in cordons if cordon not in present]:
         problem = f"The annotation {names.CORDONED_GPUS} names {listed(unknown)}, which is no card of the node."
         fix = "Write UUIDs or indexes from `gpuslice status`, separated by commas."

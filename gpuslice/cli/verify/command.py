@@ -13,7 +13,7 @@ from gpuslice.cli.inspection.installs import find_install, read_settings
 from gpuslice.cli.inspection.invocation import Format, InstallNamespace, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, print_json, styled
 from gpuslice.cli.options import Context, Kubeconfig
-from gpuslice.cli.verify.nodes import enforced_on, nodes_to_verify, result_without_a_pod, trial_mib
+from gpuslice.cli.verify.nodes import enforced_on, needs_an_instance, nodes_to_verify, result_without_a_pod, trial_mib
 from gpuslice.cli.verify.result import NodeResult
 from gpuslice.cli.verify.trials import Trials
 from gpuslice.core.errors import GpusliceError, counted
@@ -103,7 +103,9 @@ async def _verify(
         enforces = enforced_on(info)
         async with turns:
             try:
-                result = result_without_a_pod(info, room) or await trials.run(node, trial_mib(room, enforces), enforces)
+                if (result := result_without_a_pod(info, room)) is None:
+                    mib = trial_mib(room, enforces)
+                    result = await trials.run(node, mib, enforces, mig=needs_an_instance(room, mib))
             except KubeError as error:
                 result = NodeResult("skipped", str(error), "Verify it again.")
         show(node, result)

@@ -32,6 +32,8 @@ class _Nvml(BaseModel):
     # Minor numbers, by UUID.
     cards: dict[str, int | None]
     error: str
+    # The UUID of each MIG instance's card, by the instance's.
+    instances: dict[str, str] = {}
 
 
 class _Cuda(BaseModel):
@@ -55,7 +57,9 @@ def judge_report(report: Report, recorded: str) -> NodeResult:
     def failed(detail: str, fix: str) -> NodeResult:
         return NodeResult("failed", detail, fix, recorded)
 
-    minor = report.nvml.cards.get(recorded)
+    # NVML and CUDA both list a MIG instance under its card's UUID.
+    card = report.nvml.instances.get(recorded, recorded)
+    minor = report.nvml.cards.get(card)
     opened = sorted(name for name, refusal in report.nodes.items() if not refusal)
     if report.nodes and not opened:
         name, refusal = min(report.nodes.items())
@@ -64,9 +68,10 @@ def judge_report(report: Report, recorded: str) -> NodeResult:
     if not report.nvml.cards:
         lacks = "NVML finds no card" if opened else "the container has no card's device node"
         return failed(f"{lacks} ({report.nvml.error or 'NVML lists none'})", _NOT_PASSED)
-    if recorded not in report.nvml.cards:
-        return failed(f"NVML names {', '.join(report.nvml.cards)}, and the record {recorded}", _NOT_PASSED)
-    if others := sorted({*report.nvml.cards, *report.cuda.cards} - {recorded}):
+    if card not in report.nvml.cards:
+        named = report.nvml.instances or report.nvml.cards
+        return failed(f"NVML names {', '.join(named)}, and the record {recorded}", _NOT_PASSED)
+    if others := sorted({*report.nvml.cards, *report.nvml.instances, *report.cuda.cards} - {recorded, card}):
         return failed(f"the container also sees {', '.join(others)}", _TOO_MANY)
     if minor is not None and opened != [f"nvidia{minor}"]:
         can = ", ".join(f"/dev/{name}" for name in opened) or "none"

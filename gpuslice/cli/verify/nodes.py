@@ -37,6 +37,11 @@ def trial_mib(room: NodeRoom, enforces: Collection[str] = ()) -> int:
     return min(wanted, max(card.size_mib for card in room.cards if card.usable))
 
 
+def needs_an_instance(room: NodeRoom, mib: int) -> bool:
+    """Whether only MIG instances have room. A pod that does not require one may be charged too little for them."""
+    return all(card.mig for card in room.cards if card.takes_pods and card.free_mib >= mib)
+
+
 def result_without_a_pod(node: NodeInfo, room: NodeRoom) -> NodeResult | None:
     """Returns the node's result, or None if a trial pod should run. A full node is skipped, so nothing is preempted."""
     if _is_simulated(node):

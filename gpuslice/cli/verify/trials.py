@@ -71,8 +71,10 @@ class Trials:
         metadata["labels"] = {**metadata.get("labels", {}), names.VERIFY: run_id}
         return cls(kube, install, settings, {"metadata": metadata, "spec": spec}, timeout_seconds, run_id)
 
-    async def run(self, node: str, memory_mib: int, enforces: Collection[str] = ()) -> NodeResult:
+    async def run(self, node: str, memory_mib: int, enforces: Collection[str] = (), *, mig: bool = False) -> NodeResult:
         wanted = trial_pod(self.template, self.settings, node, memory_mib)
+        if mig:
+            wanted["metadata"].setdefault("annotations", {})[names.MIG] = "require"
         if DRIVER_LIMIT in enforces:
             # Only there, because with no such limit the pod would take more than its share.
             variable = {"name": names.TRY_DRIVER_LIMIT_ENV, "value": "1"}

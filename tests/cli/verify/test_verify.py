@@ -19,6 +19,7 @@ from tests.builders import ledger_of, node, tenant
 
 OWN = "a-0"
 GOOD = {"nodes": {"nvidia3": ""}, "nvml": {"cards": {OWN: 3}, "error": ""}, "cuda": {"cards": [OWN], "error": ""}}
+DIVIDED, ON_PARENT = {"cards": {"a-9": 3}, "error": ""}, {"cards": ["a-9"], "error": ""}
 
 
 def ended(report, **status):
@@ -39,6 +40,9 @@ def ended(report, **status):
         ({"nvml": {"cards": {}, "error": "Library Not Found"}}, "failed", "NVML finds no card (Library Not Found)"),
         ({"nvml": {"cards": {"a-1": 3}, "error": ""}}, "failed", "NVML names a-1, and the record a-0"),
         ({"nvml": {"cards": {OWN: 3, "a-1": 0}, "error": ""}}, "failed", "also sees a-1"),
+        ({"nvml": {**DIVIDED, "instances": {OWN: "a-9"}}, "cuda": ON_PARENT}, "ok", "opens /dev/nvidia3"),
+        ({"nvml": {**DIVIDED, "instances": {OWN: "a-9", "a-1": "a-9"}}, "cuda": ON_PARENT}, "failed", "also sees a-1"),
+        ({"nvml": {**DIVIDED, "instances": {"a-1": "a-9"}}, "cuda": ON_PARENT}, "failed", "NVML names a-1, and the"),
         ({"cuda": {"cards": [OWN, "a-1"], "error": ""}}, "failed", "also sees a-1"),
         ({"cuda": {"cards": [], "error": ""}}, "failed", "it finds none"),
         ({"cuda": {"cards": [], "error": "cuInit returned CUDA_ERROR_SYSTEM_NOT_READY"}}, "failed", "fabricmanager"),

@@ -5,14 +5,16 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from uuid import uuid4
 
 import pytest
 
 from gpuslice.core import names
 from gpuslice.deviceplugin.delivery import loader
 from gpuslice.deviceplugin.delivery.container_edits import CDI_ANNOTATION, MOUNT_DIRECTORY
-from gpuslice.kube.paths import object_path, pod_path
+from gpuslice.kube.paths import node_path, object_path, pod_path
 from gpuslice.sandbox.kubelet import driver, images
+from gpuslice.sandbox.kubelet.nvml import StandInInstance, capability_minor
 from tests.cluster import container, gpu_pod, wait_for
 from tests.deviceplugin.real_node import CARD_MIB, NAME, NODES, PLUGIN, STAY, RealNode, printing_pod
 
@@ -226,3 +228,58 @@ def test_after_a_change_of_driver_the_plugin_restarts_and_old_containers_do_not(
     assert not library.exists()
     assert node.inside.path(loader.SPECIFICATION).exists()
     assert verify(node).returncode == 0
+
+
+@pytest.fixture
+def divided(node):
+    """The third card has two MIG instances, and the others are cordoned."""
+    cluster, path = node.cluster, node_path(NAME)
+    simulated = [*cluster.plane.nodes.current.values()]
+    instances = [
+        StandInInstance(f"MIG-{uuid4()}", 9984, 2, gpu_instance=3),
+        StandInInstance(f"MIG-{uuid4()}", 4864, 1, gpu_instance=9),
+    ]
+    with node.nvml.change() as cards:
+        cards[2].mig, cards[2].instances = True, instances
+    cluster.sandbox.configure({"plugin": {**PLUGIN, "mig": True, "enforce": ["memory"]}}, simulated)
+    cluster.kubectl("cordon", "simulated")
+    cluster.api.patch(path, {"metadata": {"annotations": {names.CORDONED_GPUS: "0,1,3"}}})
+    node.wait_inventory(lambda inventory: len(inventory.cards) == 5 and not inventory.draining, "offer the instances")
+    yield instances
+    with node.nvml.change() as cards:
+        cards[2].mig = None
+    cluster.api.patch(path, {"metadata": {"annotations": {names.CORDONED_GPUS: None}}})
+
+
+# Last, because changing the settings back would restart `serve` once more.
+def test_a_container_opens_exactly_its_mig_instance_and_no_other_after_a_new_division(node, divided):
+    large, small = divided
+    minor = node.nvml.minors[2]
+    own = [capability_minor(minor, 9), capability_minor(minor, 9, 0)]
+    tried = [1, 2, capability_minor(minor, 3), capability_minor(minor, 3, 0), *own]
+    major = "$((0x$(stat -c %t /dev/nvidia-caps/* | head -1)))"
+    opened = f"mknod /dev/cap$n c {major} $n; cat /dev/cap$n 2>&1 | grep -q 'not permitted' || echo $n"
+    look = f"echo $(ls /dev/nvidia-caps); echo $(for n in {' '.join(map(str, tried))}; do {opened}; done); {STAY}"
+    annotations = {names.MIG: "require"}
+    node.cluster.create(printing_pod("isolated", 1000, look, annotations=annotations))
+    assert node.printed("isolated", lines=3) == [
+        f"{small.uuid} 4864 /dev/nvidia{minor}",
+        " ".join(f"nvidia-cap{number}" for number in own),
+        " ".join(map(str, own)),
+    ]
+
+    pid = node.pid("isolated")
+    with node.nvml.change():
+        small.processes[pid] = 3000
+    used = ("gpuslice_container_memory_used_bytes", {"pod": "isolated", "uuid": small.uuid})
+    wait_for(lambda: node.metric(used[0], **used[1]) == 3000 * 2**20, "its use to be measured")
+
+    verified = verify(node)
+    assert (verified.returncode, large.uuid in verified.stdout) == (0, True), verified.stdout
+
+    with node.nvml.change():
+        small.processes.clear()
+        small.gpu_instance, large.gpu_instance = large.gpu_instance, small.gpu_instance
+    wait_for(lambda: node.metric(used[0], **used[1]) == 0, "the plugin to see the new division")
+    end_container(node, "isolated")
+    node.wait_held_back("isolated", "renumbered the card's MIG instances")
