@@ -1,5 +1,6 @@
 """Processes that share one limits folder, as a container's do, and make the driver calls that a test tells them."""
 
+import select
 import struct
 import subprocess
 from pathlib import Path
@@ -71,6 +72,9 @@ class Program:
         assert line, f"the program died: {self.process.stderr.read()}"
         result, *outputs = line.split()
         return int(result), [[int(word) for word in output.split(",")] for output in outputs]
+
+    def is_silent_for(self, seconds):
+        return not select.select([self.process.stdout], [], [], seconds)[0]
 
     def call(self, name, *arguments):
         self.send(name, *arguments)

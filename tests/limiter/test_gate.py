@@ -1,6 +1,5 @@
 """The compute gate. No test asks that anything be quick: only that a launch waits, and that it ends."""
 
-import select
 import struct
 import threading
 import time
@@ -39,7 +38,7 @@ class Launcher:
 
     def is_held(self, *launch):
         self.program.send(*launch)
-        return not select.select([self.program.process.stdout], [], [], 1.5 * PERIOD_SECONDS)[0]
+        return self.program.is_silent_for(1.5 * PERIOD_SECONDS)
 
 
 @pytest.fixture
@@ -109,3 +108,8 @@ def test_nothing_waits_during_capture_and_no_allocation_ever_does(limited, name,
         assert launcher.program.allocate(1) == 0
         launcher.program.get("cuStreamBeginCapture_v2", captured or launcher.stream, 0)
         launcher.program.get(*launcher.launch(name, named))
+
+
+def test_a_process_that_has_launched_is_known_to_the_plugin(limited):
+    launcher = Launcher(limited)
+    assert limited.folder.users() == {launcher.program.pid}

@@ -13,8 +13,8 @@ from gpuslice.sandbox.waiting import wait_for
 from tests.limiter.programs import OUT, OUT_OF_MEMORY, UUIDS, placement, under
 
 SHARE = 4096
-# Where the state file has the time of the first card's last measurement.
-MEASURED_AT = 536
+# Where the state file has the time of the first card's last measurement, and what the first process holds.
+MEASURED_AT, FIRST_SLOT = 536, 2056
 
 
 def slow_down(driver, seconds):
@@ -65,6 +65,21 @@ def test_a_process_that_dies_or_stops_inside_an_allocation_holds_nobody_up(conta
     assert other.allocate(1000) == 0
     victim.kill()
     assert other.allocate(2700) == 0
+
+
+def test_memory_in_flight_that_nvml_does_not_show_is_kept_until_its_process_dies(container, driver):
+    limited = container(SHARE)
+    victim, other = limited.start(), limited.start()
+    slow_down(driver, 600)
+    victim.send("cuMemAllocManaged", OUT, 3000 * MIB, 1)
+    in_flight = struct.pack("2Q", 3000 * MIB, 0)
+    wait_for(lambda: in_flight in limited.folder.state.read_bytes()[FIRST_SLOT:], "the allocation to begin")
+    os.kill(victim.pid, signal.SIGSTOP)
+    slow_down(driver, 0)
+    other.send("cuMemAlloc_v2", OUT, 3000 * MIB)
+    assert other.is_silent_for(0.3)
+    victim.kill()
+    assert other.receive()[0] == 0
 
 
 def test_a_dead_processs_managed_memory_is_forgotten_even_when_its_slot_is_taken_again(container):

@@ -1,6 +1,6 @@
 /* Holds launches outside the container's part of each period. The plugin decides that part, and writes the gate. */
 #include "driver.h"
-#include "folder.h"
+#include "slots.h"
 
 /* So that a gate which the plugin has opened is noticed soon. */
 #define LONGEST_SLEEP (20 * MILLISECOND)
@@ -16,7 +16,11 @@ static u64 time_until_open(void) {
 }
 
 __attribute__((noinline)) static void wait_for_turn(Handle stream) {
-    if (!gate) gate = folder()->gate;
+    if (!gate) {
+        /* The plugin knows the container's processes by their slots, and with no memory limit this has none yet. */
+        own_holdings();
+        gate = folder()->gate;
+    }
     /* A launch during capture runs nothing. */
     if (!time_until_open() || is_capturing(stream)) return;
     for (u64 wait; (wait = time_until_open());) sleep_for(smaller(wait, LONGEST_SLEEP));
