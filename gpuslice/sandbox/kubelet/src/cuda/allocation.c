@@ -57,7 +57,7 @@ int allocate(Allocation a, Allocation **made) {
     all = *made = memcpy(malloc(sizeof a), &a, sizeof a);
     if (a.next) a.next->link = &all->next;
     tsearch(all, &tree, compare);
-    if (a.device && ledger->allocation_ns) pause_ns(ledger->allocation_ns);
+    if ((a.device || a.kind == MANAGED) && ledger->allocation_ns) pause_ns(ledger->allocation_ns);
     return OK;
 }
 
