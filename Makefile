@@ -75,3 +75,4 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy gpuslice webhook allocator certs benchmarks hack manifests/generate.py
 	$(BIN)/lint-imports
+	find gpuslice benchmarks tests -name '*.[ch]' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run -Werror

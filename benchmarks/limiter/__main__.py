@@ -56,7 +56,7 @@ def main(
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=2, help="Processes for each figure and library.")] = 101,
-    calls: Annotated[int, typer.Option(min=1, help="Allocations in a process, and a tenth of its launches.")] = 20000,
+    calls: Annotated[int, typer.Option(min=1, help="Allocations in a process, and a tenth of its launches.")] = 5000,
     as_json: AsJson = False,
 ) -> None:
     """What the limiter adds to a launch, an allocation and a process's start, over the stand-in driver."""
