@@ -115,3 +115,16 @@ class Program:
             self._log = self.process.communicate(timeout=60)[1]
             assert self.process.returncode == 0, self._log
         return self._log.splitlines()
+
+
+def alter(driver, soname, source):
+    """Puts these C functions in front of one of the stand-in's libraries. `NEXT(name)` is the stand-in's own."""
+    library, behind = driver.directory / soname, driver.directory / f"behind-{soname}"
+    start = "#include <dlfcn.h>\n#include <unistd.h>\n#define NEXT(name) ((int (*)())dlsym(RTLD_NEXT, #name))\n"
+    compile_ = ["gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-x", "c", "-", "-x", "none", "-Wl,--no-as-needed", "-o"]
+    # Linked against an empty library, because the stand-in's has the same soname as the new one.
+    subprocess.run([*compile_, behind], input=b"", check=True)
+    front = driver.directory / "front.so"
+    subprocess.run([*compile_, front, behind, f"-Wl,-soname,{soname}"], input=(start + source).encode(), check=True)
+    library.replace(behind)
+    front.replace(library)

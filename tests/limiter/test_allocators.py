@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from gpuslice.core.quantity import MIB
-from tests.limiter.programs import CARD_MIB, HOST_NUMA, MANAGED, OUT, OUT_OF_MEMORY, UUIDS, placement, under
+from tests.limiter.programs import CARD_MIB, HOST_NUMA, MANAGED, OUT, OUT_OF_MEMORY, UUIDS, alter, placement, under
 
 pytestmark = under("plain", "address")
 
@@ -191,6 +191,24 @@ def test_an_allocation_during_capture_is_never_refused(container):
     program = container(SHARE).start()
     program.get("cuStreamBeginCapture_v2", stream := program.get("cuStreamCreate", OUT, 1), 0)
     assert program.result("cuMemAllocAsync", OUT, 2 * SHARE * MIB, stream) == 0
+
+
+def test_an_allocation_beside_a_capture_leaves_the_capture_valid(container):
+    """The driver forbids reading a pool's attributes, and waiting for a stream, while a capture is under way."""
+    program = container(SHARE).start()
+    keeping_pool(program)
+    captured, first, second = (program.get("cuStreamCreate", OUT, 1) for _ in range(3))
+    program.get("cuStreamBeginCapture_v2", captured, 0)
+    program.get("cuMemFreeAsync", program.get("cuMemAllocAsync", OUT, 640 * MIB, first), first)
+    assert program.result("cuMemAllocAsync", OUT, 640 * MIB, second) == OUT_OF_MEMORY
+    program.get("cuGraphDestroy", program.get("cuStreamEndCapture", captured, OUT))
+    assert program.get("cuThreadExchangeStreamCaptureMode", OUT) == 0
+
+
+def test_a_stream_whose_context_the_driver_will_not_tell_is_charged_to_the_current_card(container, driver):
+    alter(driver, "libcuda.so.1", "int cuStreamGetCtx(void) { return 801; }")
+    program = container(SHARE).start()
+    assert [program.result("cuMemAllocAsync", OUT, 640 * MIB, 0) for _ in range(2)] == [0, OUT_OF_MEMORY]
 
 
 def test_managed_memory_goes_with_its_context(container):

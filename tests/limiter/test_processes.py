@@ -10,7 +10,7 @@ import pytest
 from gpuslice.core.quantity import MIB
 from gpuslice.limiter.folder import STATE_BYTES
 from gpuslice.sandbox.waiting import wait_for
-from tests.limiter.programs import OUT, OUT_OF_MEMORY, UUIDS, placement, under
+from tests.limiter.programs import OUT, OUT_OF_MEMORY, UUIDS, alter, placement, under
 
 SHARE = 4096
 # Where the state file has the time of the first card's last measurement, and what the first process holds.
@@ -235,3 +235,47 @@ def test_under_a_driver_that_lists_the_namespace_nobody_needs_to_be_named(contai
     program = limited.start(own_pids=True)
     assert [program.allocate(3000), program.allocate(3000)] == [0, OUT_OF_MEMORY]
     assert len(program.finish()) == 1
+
+
+def test_under_such_a_driver_a_host_pid_that_is_also_a_local_one_hides_nobody(container):
+    limited = container(SHARE)
+    first, second = limited.start(), limited.start()
+    limited.folder.publish_pids({first.pid: second.pid, 4_000_001: first.pid})
+    assert [second.allocate(3000), second.allocate(3000)] == [0, OUT_OF_MEMORY]
+
+
+def before_each_listing(driver, statement):
+    """Runs this C whenever NVML lists a card's compute processes. `marked` is true once after the returned call."""
+    mark = driver.directory / "mark"
+    source = f"""
+        int nvmlDeviceGetComputeRunningProcesses_v3(void *device, void *count, void *list) {{
+            int marked = !unlink("{mark}");
+            {statement};
+            return NEXT(nvmlDeviceGetComputeRunningProcesses_v3)(device, count, list);
+        }}
+    """
+    alter(driver, "libnvidia-ml.so.1", source)
+    return mark.touch
+
+
+def test_one_failure_of_nvml_does_not_give_the_share_a_second_time(container, driver):
+    fail_once = before_each_listing(driver, "if (marked) return 999")
+    program = container(SHARE).start()
+    assert program.allocate(3000) == 0
+    fail_once()
+    assert program.allocate(3000) == OUT_OF_MEMORY
+
+
+def test_what_fits_is_admitted_however_long_nvml_takes(container, driver):
+    stall_once = before_each_listing(driver, "if (marked) usleep(5050000)")
+    program = container(SHARE).start()
+    program.get("cuMemFree_v2", program.get("cuMemAlloc_v2", OUT, 3000 * MIB))
+    stall_once()
+    assert program.allocate(3000) == 0
+
+
+def test_a_program_that_only_asks_nvml_can_shut_it_down(container):
+    """A server does so before it forks its workers, because NVML's state is of no use to a child."""
+    program = container(SHARE).start(device=None)
+    assert program.get("nvmlDeviceGetMemoryInfo", program.nvml_device(), OUT) == SHARE * MIB
+    assert [program.result("nvmlShutdown"), program.result("nvmlShutdown")] == [0, 1]

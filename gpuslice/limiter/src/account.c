@@ -27,18 +27,18 @@ typedef struct {
 
 static u64 share_of(int card) { return folder()->limits[card].share; }
 
-static Use measure_use(int card) {
+static Use measure_use(int card, Handle device) {
     struct Account *account = &state()->accounts[card];
     u64 started = now(), claimed = account->claimed;
     Holders holders;
     list_holders(card, &holders);
-    Measurement measured = measure(card, &holders);
+    Measurement measured = measure(card, device, &holders);
     account->base = measured.bytes + holders.managed + holders.in_flight - claimed;
     account->measured_at = started;
     return (Use){measured.bytes + holders.managed, holders.in_flight, measured};
 }
 
-u64 used_bytes(int card) { return measure_use(card).settled; }
+u64 used_bytes(int card, Handle device) { return measure_use(card, device).settled; }
 
 static _Atomic bool joined;
 
@@ -48,7 +48,7 @@ void join(int card) {
     if (joined) return;
     own_holdings();
     for (u64 started = now(); now() - started < NAMING_PATIENCE; sleep_for(20 * MILLISECOND)) {
-        Measurement measured = measure_use(card).measurement;
+        Measurement measured = measure_use(card, NULL).measurement;
         if (measured.sees_this_process || !measured.awaits_name) break;
     }
     joined = true;
@@ -80,14 +80,15 @@ static bool claim(int card, u64 bytes) {
 static bool admit_by_measuring(int card, u64 bytes, const char *call) {
     for (u64 started = now(), pause = MILLISECOND;; pause = smaller(2 * pause, SECOND / 4)) {
         /* With no claim, so that a request which cannot fit holds nobody up. */
-        Use use = measure_use(card);
+        Use use = measure_use(card, NULL);
         if (use.settled + bytes > share_of(card)) return refuse(card, use.settled, bytes, call);
-        if (now() - started > PATIENCE) return refuse(card, use.settled + use.in_flight, bytes, call);
         if (claim(card, bytes)) return true;
         /* With a claim, so that others who allocate and free without a pause cannot starve this one. */
-        use = measure_use(card);
+        use = measure_use(card, NULL);
         if (use.settled + use.in_flight <= share_of(card)) return true;
         settle(card, bytes, 0);
+        /* Last, because the time may have gone to NVML, which waits for the driver's lock. */
+        if (now() - started > PATIENCE) return refuse(card, use.settled + use.in_flight - bytes, bytes, call);
         /* For a random time, or rivals for the last room would keep meeting. */
         sleep_for(now() * 7919 % pause);
     }
@@ -103,7 +104,7 @@ static bool admit_on_any_card(u64 bytes, const char *call) {
 bool admit(int card, u64 bytes, const char *call) {
     if (card < 0) return card == UNLIMITED || admit_on_any_card(bytes, call);
     join(card);
-    if (bytes > share_of(card)) return refuse(card, used_bytes(card), bytes, call);
+    if (bytes > share_of(card)) return refuse(card, used_bytes(card, NULL), bytes, call);
     if (claim(card, bytes)) return true;
     settle(card, bytes, 0);
     return admit_by_measuring(card, bytes, call);
@@ -119,7 +120,7 @@ bool still_fits(int card, const char *call) {
     join(card);
     /* Voids every measurement begun before now, since it may have missed the new memory. */
     state()->accounts[card].claimed += share_of(card) + 1;
-    Measurement measured = measure_use(card).measurement;
+    Measurement measured = measure_use(card, NULL).measurement;
     if (!measured.sees_this_process && !measured.failed)
         SAY_ONCE("NVML does not show this process's memory under a process ID that it knows, so that memory is not "
                  "counted; with a driver before 545, the device plugin must be running");

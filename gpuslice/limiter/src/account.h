@@ -10,7 +10,7 @@ int settle(int card, u64 bytes, int answer);
 bool still_fits(int card, const char *call);
 /* Adds to this process's managed memory, which NVML does not show. */
 void count_managed(int card, long long bytes);
-/* Measures what the container uses of a card that has a limit. */
-u64 used_bytes(int card);
+/* Measures what the container uses of a card that has a limit. `device` is as for `measure`. */
+u64 used_bytes(int card, Handle device);
 /* Makes sure that the container's other processes count this one. Call it before this one takes any memory. */
 void join(int card);

@@ -48,6 +48,7 @@
     X(CUDA, cuStreamGetCtx, (Handle, Handle *)) \
     X(CUDA, cuStreamIsCapturing, (Handle, int *)) \
     X(CUDA, cuStreamSynchronize, (Handle)) \
+    X(CUDA, cuThreadExchangeStreamCaptureMode, (int *)) \
     X(CUDA, cuDeviceGetMemPool, (Handle *, int)) \
     X(CUDA, cuDeviceGetDefaultMemPool, (Handle *, int)) \
     X(CUDA, cuMemPoolGetAttribute, (Handle, int, void *)) \

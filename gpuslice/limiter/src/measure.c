@@ -7,6 +7,8 @@
 
 /* More than any card has room for, with each process in both of NVML's lists. */
 enum { MOST_LISTED = 2048 };
+/* A failure counts as no use at all, so one that passes must not be believed. */
+enum { ATTEMPTS = 3 };
 
 typedef struct {
     unsigned listed_count, named_count;
@@ -26,8 +28,12 @@ void forget_nvml(void) {
          : DRIVER(nvmlDeviceGet##kind##RunningProcesses_v2, __VA_ARGS__))
 
 static int list_on(Handle device, Processes *all) {
-    unsigned compute = MOST_LISTED / 2, graphics = MOST_LISTED / 2;
-    int error = LIST(Compute, device, &compute, all->listed);
+    unsigned compute, graphics = MOST_LISTED / 2;
+    int error = -1;
+    for (int attempt = 0; error && attempt < ATTEMPTS; attempt++) {
+        compute = MOST_LISTED / 2;
+        error = LIST(Compute, device, &compute, all->listed);
+    }
     if (!error) all->listed_count = compute + (LIST(Graphics, device, &graphics, all->listed + compute) ? 0 : graphics);
     return error;
 }
@@ -59,7 +65,8 @@ static void add_up(Processes *all, const Holders *holders, Measurement *result) 
     for (Pids *pids = all->named; pids < all->named + all->named_count; pids++) {
         u64 bytes = take(all, pids->host);
         result->bytes += bytes;
-        host_numbers |= bytes && pids->host != pids->local;
+        /* A number that is in use here too proves nothing. */
+        host_numbers |= bytes && getpgid(pids->host) < 0;
         result->awaits_name &= pids->local != own;
         result->sees_this_process |= bytes && pids->local == own;
     }
@@ -72,10 +79,10 @@ static void add_up(Processes *all, const Holders *holders, Measurement *result) 
     for (unsigned i = 0; i < all->named_count; i++) result->bytes += take(all, all->named[i].local);
 }
 
-Measurement measure(int card, const Holders *holders) {
+Measurement measure(int card, Handle device, const Holders *holders) {
     Measurement result = {0};
     Processes *all = malloc(sizeof *all);
-    int error = all ? list_processes(card, all) : -1;
+    int error = !all ? -1 : device ? list_on(device, all) : list_processes(card, all);
     if ((result.failed = error)) {
         SAY_ONCE("NVML cannot list the processes of card %s (error %d), so only a request larger than the whole share "
                  "is refused",

@@ -11,4 +11,6 @@ typedef struct {
     bool failed;
 } Measurement;
 
-Measurement measure(int card, const Holders *holders);
+/* `device` is the program's own NVML handle of the card, or NULL. With one, the library does not start NVML itself, so
+ * the program can still shut it down before a fork. */
+Measurement measure(int card, Handle device, const Holders *holders);

@@ -41,13 +41,13 @@ static int card_of_pool(Handle pool) {
     return table_find(&created_pools, (u64)pool, &entry) ? entry.card : UNLIMITED;
 }
 
-/* A stream need not belong to the current context. Returns -1 if the driver cannot say. */
+/* A stream need not belong to the current context, but that is the best guess. Returns -1 with neither. */
 static int device_of_stream(Handle stream) {
     Handle context;
     int device = -1;
-    if (DRIVER(cuStreamGetCtx, stream, &context) || DRIVER(cuCtxPushCurrent_v2, context)) return -1;
+    bool pushed = !DRIVER(cuStreamGetCtx, stream, &context) && !DRIVER(cuCtxPushCurrent_v2, context);
     DRIVER(cuCtxGetDevice, &device);
-    DRIVER(cuCtxPopCurrent_v2, &context);
+    if (pushed) DRIVER(cuCtxPopCurrent_v2, &context);
     return device;
 }
 
@@ -98,11 +98,21 @@ static int finish(const Request *request, u64 *pointer, int error) {
     return CUDA_OUT_OF_MEMORY;
 }
 
+/* For the library's own calls. Reading a pool's attributes, or waiting, would invalidate another stream's capture. */
+#define BESIDE_CAPTURE(call)                                                                                           \
+    ({                                                                                                                 \
+        int mode = CAPTURE_RELAXED, failed = DRIVER(cuThreadExchangeStreamCaptureMode, &mode), result = call;          \
+        if (!failed) DRIVER(cuThreadExchangeStreamCaptureMode, &mode);                                                 \
+        result;                                                                                                        \
+    })
+
 /* While a stream is capturing, the call only adds a node to a graph. */
 #define ALLOCATE(name, on_stream, from_pool, ...)                                                                      \
     Request request = {.call = __func__, .stream = on_stream, .pool = from_pool, .bytes = bytes};                      \
     if (!folder()->cards || is_capturing(request.stream)) return DRIVER(name, __VA_ARGS__);                            \
-    return admit_growth(&request) ? finish(&request, pointer, DRIVER(name, __VA_ARGS__)) : CUDA_OUT_OF_MEMORY
+    if (!BESIDE_CAPTURE(admit_growth(&request))) return CUDA_OUT_OF_MEMORY;                                            \
+    int error = DRIVER(name, __VA_ARGS__);                                                                             \
+    return BESIDE_CAPTURE(finish(&request, pointer, error))
 
 int cuMemAllocAsync(u64 *pointer, size_t bytes, Handle stream) {
     ALLOCATE(cuMemAllocAsync, stream, NULL, pointer, bytes, stream);

@@ -3,9 +3,9 @@
 #include "driver.h"
 #include "folder.h"
 
-static void shrink(int card, u64 *total, u64 *free, u64 *used) {
+static void shrink(int card, Handle device, u64 *total, u64 *free, u64 *used) {
     *total = smaller(*total, folder()->limits[card].share);
-    *used = smaller(used_bytes(card), *total);
+    *used = smaller(used_bytes(card, device), *total);
     /* The card may have less left than the share has, if a neighbour is not held to its own. */
     *free = smaller(*free, *total - *used);
 }
@@ -16,7 +16,7 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
     /* Either pointer may be NULL. */
     NvmlMemory memory = {total ? *total : ~0ULL, free ? *free : 0, 0};
     join(card);
-    shrink(card, &memory.total, &memory.free, &memory.used);
+    shrink(card, NULL, &memory.total, &memory.free, &memory.used);
     if (total) *total = memory.total;
     if (free) *free = memory.free;
     return error;
@@ -35,7 +35,7 @@ static int card_of_nvml_device(Handle device) {
 
 int nvmlDeviceGetMemoryInfo(Handle device, NvmlMemory *memory) {
     int error = DRIVER(nvmlDeviceGetMemoryInfo, device, memory), card = error ? UNKNOWN : card_of_nvml_device(device);
-    if (card >= 0) shrink(card, &memory->total, &memory->free, &memory->used);
+    if (card >= 0) shrink(card, device, &memory->total, &memory->free, &memory->used);
     return error;
 }
 
@@ -43,7 +43,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle device, NvmlMemoryV2 *memory) {
     int error = DRIVER(nvmlDeviceGetMemoryInfo_v2, device, memory);
     int card = error ? UNKNOWN : card_of_nvml_device(device);
     if (card < 0) return error;
-    shrink(card, &memory->total, &memory->free, &memory->used);
+    shrink(card, device, &memory->total, &memory->free, &memory->used);
     memory->reserved = 0;
     return error;
 }

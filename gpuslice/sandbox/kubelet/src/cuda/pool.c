@@ -198,6 +198,7 @@ int cuDeviceGraphMemTrim(int device) {
 
 int cuMemPoolGetAttribute(Pool *pool, int attribute, u64 *value) {
     LOCKED;
+    TRY(forbid_in_capture());
     TRY(check_pool(pool) ?: value && attribute >= RELEASE_THRESHOLD && attribute <= USED_HIGH ? OK : INVALID_VALUE);
     u64 values[] = {pool->threshold, pool->reserved, pool->reserved_high, pool->used, pool->used_high};
     *value = values[attribute - RELEASE_THRESHOLD];
