@@ -30,7 +30,7 @@ NO_CARD_FROM_RUNTIME = "the container runtime would hand out no card"
 STALE_LOADER_CACHE = "a container's loader cache is not refreshed"
 CANNOT_ENFORCE = "shares cannot be enforced"
 NO_DRIVER_LIMIT = "the node has no memory limit of the driver's own"
-UNENFORCED_PODS = "pods that were admitted before plugin.enforce was set are not held to their shares"
+UNENFORCED_PODS = "pods that predate the settings, or have lost their limits folder, are not held to their shares"
 
 GPUS_ENV = "GPUSLICE_GPUS"
 MEMORY_ENV = "GPUSLICE_MEMORY_MIB"

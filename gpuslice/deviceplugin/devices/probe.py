@@ -86,7 +86,7 @@ class Prober:
     async def _call(self, key: Hashable, work: Callable[[], T]) -> T:
         """Runs `work` in a thread, with a timeout. An overdue call is not repeated, so a hung card costs one thread."""
         if key not in self._under_way:
-            self._under_way[key] = _in_thread(work)
+            self._under_way[key] = in_thread(work)
             await asyncio.wait([self._under_way[key]], timeout=self._patience_seconds)
         if not self._under_way[key].done():
             raise NvmlError(f"no answer within {self._patience_seconds:g} s")
@@ -94,7 +94,7 @@ class Prober:
         return result
 
 
-def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Runs `work` in a daemon thread. The interpreter would wait for an executor's thread on exit."""
     outcome: Future[T] = Future()
 

@@ -7,6 +7,10 @@ import pynvml
 from gpuslice.deviceplugin.devices.nvml import NvmlError
 from gpuslice.limiter.controller import Sample
 
+# pynvml asks for the number of samples first. Some drivers answer "success" when there are none. If more arrive before
+# it has fetched them, its array is too small, and the next call gets them all.
+_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
+
 
 class Utilization:
     """Holds NVML open by itself, and lets go at any error, so that the prober can see a reloaded driver."""
@@ -25,8 +29,7 @@ class Utilization:
             try:
                 samples = pynvml.nvmlDeviceGetProcessUtilization(card, round(time * 1e6))
             except pynvml.NVMLError as error:
-                # Asked for the number of samples, some drivers answer "success" when there are none.
-                if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
+                if error.value not in _NO_SAMPLES:
                     raise
                 return []
         except Exception as error:  # pynvml has errors outside NVMLError

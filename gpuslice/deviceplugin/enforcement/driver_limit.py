@@ -2,18 +2,17 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gpuslice.deviceplugin.devices.memory_limits import NoMemoryLimits, read_limit, set_limit
 from gpuslice.deviceplugin.devices.nvml import NvmlError
-from gpuslice.deviceplugin.devices.probe import _in_thread as in_thread
+from gpuslice.deviceplugin.devices.probe import in_thread
 from gpuslice.deviceplugin.enforcement import cgroups
 from gpuslice.deviceplugin.enforcement.folders import CannotEnforce
-
-T = TypeVar("T")
 
 OPT_OUT = "set plugin.driverLimit to false"
 # kubelet waits 30 s for PreStartContainer.
@@ -26,7 +25,8 @@ class DriverLimit:
     def __init__(self, root: Path, patience_seconds: float = PATIENCE_SECONDS) -> None:
         self._root = root
         self._patience_seconds = patience_seconds
-        self._under_way: dict[str, asyncio.Future[Any]] = {}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._last_calls: dict[str, asyncio.Future[Any]] = {}
         self._all_pods: Path | None = None
         # By card UUID, why it takes no limit. Empty if it does. A card that has not answered yet is absent.
         self._refusals: dict[str, str] = {}
@@ -51,8 +51,7 @@ class DriverLimit:
             if not cgroups.takes_limit(cgroup):
                 raise NvmlError(f"cgroup {cgroup.name} has neither the dmem nor the misc controller")
             for uuid, amount in wanted.items():
-                if (found := await self._call(uuid, partial(_set_and_read, uuid, cgroup, amount))) != amount:
-                    raise NvmlError(f"{amount} bytes of card {uuid} read back as {found or 'no limit'}")
+                await self._call(uuid, partial(_set_and_check, uuid, cgroup, amount))
         except NvmlError as error:
             fix = f"see that the plugin has SYS_ADMIN and that nvidia-smi answers, or {OPT_OUT}"
             raise CannotEnforce(f"cannot set the driver's memory limit: {error}; {fix}") from None
@@ -76,26 +75,24 @@ class DriverLimit:
 
     async def _refusal_of(self, uuid: str, all_pods: Path) -> str:
         if uuid not in self._refusals:
+            await self._call(uuid, partial(read_limit, uuid, all_pods))
+        return self._refusals.setdefault(uuid, "")
+
+    async def _call(self, uuid: str, work: Callable[[], object]) -> None:
+        """Runs `work` in a thread, and notes if the card takes no limit. A hung card costs one thread and one wait."""
+        async with self._turns[uuid]:
+            if uuid not in self._last_calls or self._last_calls[uuid].done():
+                self._last_calls[uuid] = in_thread(work)
+                await asyncio.wait([self._last_calls[uuid]], timeout=self._patience_seconds)
+            if not self._last_calls[uuid].done():
+                raise NvmlError(f"card {uuid} gave no answer within {self._patience_seconds:g} s")
             try:
-                await self._call(uuid, partial(read_limit, uuid, all_pods))
-                self._refusals[uuid] = ""
+                self._last_calls[uuid].result()
             except NoMemoryLimits as error:
                 self._refusals[uuid] = str(error)
-        return self._refusals[uuid]
-
-    async def _call(self, uuid: str, work: Callable[[], T]) -> T:
-        """Runs `work` in a thread, after the card's earlier call, so that a hung card costs one thread."""
-        try:
-            async with asyncio.timeout(self._patience_seconds):
-                while (earlier := self._under_way.get(uuid)) and not earlier.done():
-                    await asyncio.wait([earlier])
-                call = in_thread(work)
-                self._under_way[uuid] = call
-                return await asyncio.shield(call)
-        except TimeoutError:
-            raise NvmlError(f"card {uuid} gave no answer within {self._patience_seconds:g} s") from None
 
 
-def _set_and_read(uuid: str, cgroup: Path, amount: int) -> int | None:
+def _set_and_check(uuid: str, cgroup: Path, amount: int) -> None:
     set_limit(uuid, cgroup, amount)
-    return read_limit(uuid, cgroup)
+    if (found := read_limit(uuid, cgroup)) != amount:
+        raise NvmlError(f"{amount} bytes of card {uuid} read back as {found or 'no limit'}")

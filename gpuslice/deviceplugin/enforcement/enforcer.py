@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
@@ -46,6 +46,8 @@ class Enforcer:
         self._driver = DriverLimit(host.resolve(cgroups.ROOT)) if wants_driver_limit else None
         # The containers whose pod has been given the driver's limit by this process, or else why not.
         self._limited: dict[Holder, str] = {}
+        # Why the node does not claim the driver's limit, as of the last probe.
+        self._no_driver_limit = ""
         self._refusals = metrics.Following(metrics.REFUSED)
         self._probed = asyncio.Event()
 
@@ -70,7 +72,9 @@ class Enforcer:
             raise CannotEnforce(f"it was admitted under plugin.enforce, and {problem}; create the pod again") from None
         self._watched[holder] = Watched(limits, folder)
         self._watcher.watch([*self._watched.values()])
-        if self._driver:
+        self._limited.pop(holder, None)
+        # Where the node does not claim the limit, `run` sets it if it can, and no container waits for that.
+        if self._driver and not self._no_driver_limit:
             if not await self._driver.apply(holder[0], limits.pod_bytes):
                 raise CannotEnforce(f"the pod has no cgroup under {cgroups.ROOT} for the driver's limit; {OPT_OUT}")
             self._limited[holder] = ""
@@ -90,8 +94,9 @@ class Enforcer:
         warnings = [*self._warnings(saved)]
         if self._driver:
             answering = {reading.uuid for reading in survey.readings.values()}.intersection(uuids)
-            if reason := await self._driver.why_unavailable(sorted(answering)):
-                warnings.append(f"{names.NO_DRIVER_LIMIT}, because {reason}, or {OPT_OUT}")
+            self._no_driver_limit = await self._driver.why_unavailable(sorted(answering))
+            if self._no_driver_limit:
+                warnings.append(f"{names.NO_DRIVER_LIMIT}, because {self._no_driver_limit}, or {OPT_OUT}")
             elif answering:
                 enforces.append(DRIVER_LIMIT)
         return replace(inventory, enforces=tuple(enforces), warnings=(*inventory.warnings, *warnings))
@@ -132,12 +137,17 @@ class Enforcer:
             self._limited.clear()
         self._probed.set()
 
-    def _warnings(self, saved: dict[Holder, Limits | None]) -> Iterator[str]:
+    def _warnings(self, holders: Iterable[Holder]) -> Iterator[str]:
+        # A folder can be lost, or be out of reach since plugin.limitsDir changed.
+        kept = {holder: watched.limits for holder, watched in self._watched.items() if not watched.problem}
         unheld = {
             str(pod)
-            for (uid, container), limits in saved.items()
+            for uid, container in holders
             if (pod := self._pods.watched.get(uid)) and pod.record and not pod.finished
-            if falls_short(limits, limits_for(pod, container, pod.record.containers.get(container, ()), self._settings))
+            if falls_short(
+                kept.get((uid, container)),
+                limits_for(pod, container, pod.record.containers.get(container, ()), self._settings),
+            )
         }
         if unheld:
             yield f"{names.UNENFORCED_PODS}: {listed(sorted(unheld))}; create them again"
@@ -147,24 +157,27 @@ class Enforcer:
                 yield f"cores are not enforced on card {uuid}, whose use cannot be read ({problem})"
 
     async def _remove_departed(self) -> None:
+        """Removes the folders of pods that have gone or finished. A node can have thousands of finished ones."""
         if not self._pods.reflector.synced.is_set():
             return
         found = {watched.folder.path.parent for watched in self._watched.values()}
         with suppress(OSError):
             found.update(self._host.resolve(pods_folder(self._settings)).iterdir())
         # With enforcement off the plugin may be unable to write there, and would ask the API server for ever.
-        departed = [f for f in found if f.name not in self._pods.watched and (os.access(f, os.W_OK) or not f.exists())]
+        live = _unfinished(self._pods.watched)
+        departed = [f for f in found if f.name not in live and (os.access(f, os.W_OK) or not f.exists())]
         if not departed:
             return
         try:
             # The watch can lag behind kubelet. A list that is made after a folder has the folder's pod.
-            present = await self._pods.list_now()
+            live = _unfinished(await self._pods.list_now())
         except KubeError:
             return
         for folder in departed:
-            if folder.name not in present and await asyncio.to_thread(folders.remove_unless_used, folder):
+            if folder.name not in live and await asyncio.to_thread(folders.remove_unless_used, folder):
                 self._watched = {holder: each for holder, each in self._watched.items() if holder[0] != folder.name}
                 self._limited = {holder: why for holder, why in self._limited.items() if holder in self._watched}
+                self._watcher.watch([*self._watched.values()])
 
     async def _apply_driver_limits(self) -> None:
         """Limits the pods that started under an earlier plugin, or before the driver was loaded again."""
@@ -176,6 +189,10 @@ class Enforcer:
                     self._limited[holder] = ""
                 except CannotEnforce as error:
                     self._limited[holder] = str(error)
+
+
+def _unfinished(pods: dict[str, Pod]) -> set[str]:
+    return {uid for uid, pod in pods.items() if not pod.finished}
 
 
 def _saved_limits(checkpoint: Checkpoint) -> Iterator[tuple[Holder, Limits | None]]:

@@ -55,7 +55,8 @@ def is_isolated(uuid: str) -> bool:
 
 def pods_folder(settings: PluginSettings) -> str:
     """The folder of the node that has one folder for each pod, named by its UID."""
-    return posixpath.join(settings.limits_dir, "pods")
+    # The plugin removes whatever else it finds there, and /var/lib/kubelet and /var/log each have a `pods` already.
+    return posixpath.join(settings.limits_dir, "gpuslice-pods")
 
 
 def limits_for(pod: Pod, container: str, grants: tuple[Grant, ...], settings: PluginSettings) -> Limits | None:

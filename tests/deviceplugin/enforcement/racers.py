@@ -34,7 +34,6 @@ def stay():
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, "/opt/packages")
     (reports, report), (go, start) = os.pipe(), os.pipe()
     for _ in range(RACERS):
         if not os.fork():

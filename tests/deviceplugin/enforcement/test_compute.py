@@ -108,8 +108,10 @@ def test_an_error_opens_the_gates_until_it_ends_and_is_logged_once(driver, tenan
     assert not throttle.problem
 
 
-@pytest.mark.parametrize("answer", [pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS])
-def test_an_idle_card_is_no_error(driver, tenants, throttle, answer):
+@pytest.mark.parametrize(
+    "answer", [pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_INSUFFICIENT_SIZE]
+)
+def test_an_idle_card_or_a_sample_that_comes_mid_call_is_no_error(driver, tenants, throttle, answer):
     driver.error = answer
     driver.run(throttle, tenants)
     assert gates(tenants) == [0, 0.12]

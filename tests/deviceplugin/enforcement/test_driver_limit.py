@@ -1,44 +1,18 @@
-"""What the plugin makes of the driver's answers, which are given here. test_on_a_real_kubelet has the stand-in's."""
+"""What the plugin makes of the driver's answers in conftest.py. test_on_a_real_kubelet has the stand-in's."""
 
-import threading
+import asyncio
 
 import pytest
 
-from gpuslice.deviceplugin.devices.memory_limits import NoMemoryLimits
-from gpuslice.deviceplugin.devices.nvml import NvmlError
-from gpuslice.deviceplugin.enforcement import driver_limit
 from gpuslice.deviceplugin.enforcement.driver_limit import DriverLimit
 from gpuslice.deviceplugin.enforcement.folders import CannotEnforce
 from tests.deviceplugin.enforcement.test_cgroups import UID, tree
 
 
-class Driver:
-    def __init__(self):
-        self.limits, self.calls, self.thawed = {}, [], threading.Event()
-
-    def read_limit(self, uuid, cgroup):
-        self.calls.append(uuid)
-        if uuid == "old":
-            raise NoMemoryLimits("too old; upgrade")
-        if uuid == "hung":
-            self.thawed.wait()
-        return self.limits.get((uuid, cgroup.name))
-
-    def set_limit(self, uuid, cgroup, amount):
-        if uuid == "forbidden":
-            raise NvmlError("Insufficient Permissions")
-        if uuid != "deaf":
-            self.limits[uuid, cgroup.name] = amount + (uuid == "inexact")
-
-
 @pytest.fixture
-def driver(monkeypatch, tmp_path):
+def driver(limiting, tmp_path):
     tree(tmp_path, f"kubepods/pod{UID}")
-    driver = Driver()
-    monkeypatch.setattr(driver_limit, "read_limit", driver.read_limit)
-    monkeypatch.setattr(driver_limit, "set_limit", driver.set_limit)
-    yield driver
-    driver.thawed.set()
+    return limiting
 
 
 async def test_each_card_that_takes_a_limit_gets_one(driver, tmp_path):
@@ -72,4 +46,18 @@ async def test_a_hung_card_costs_one_thread_and_harms_no_other(driver, tmp_path)
             await limit.apply(UID, {"hung": 1})
     limit._patience_seconds = 30
     assert await limit.apply(UID, {"a": 1})
+    # Once its call is overdue, the probe loop does not wait for it again.
+    assert "no answer" in await asyncio.wait_for(limit.why_unavailable(["a", "hung"]), 10)
     assert driver.calls.count("hung") == 1
+
+
+async def test_a_card_that_refuses_only_when_a_limit_is_set_does_without(driver, tmp_path):
+    limit = DriverLimit(tmp_path)
+    assert await limit.apply(UID, {"unsupported": 1, "a": 2})
+    assert driver.limits == {("a", f"pod{UID}"): 2}
+    assert await limit.why_unavailable(["unsupported"]) == "not offered; use others"
+
+
+async def test_pods_that_start_together_take_turns(driver, tmp_path):
+    limit = DriverLimit(tmp_path)
+    assert all(await asyncio.gather(*(limit.apply(UID, {"a": 1}) for _ in range(8))))

@@ -19,7 +19,7 @@ def limits(grants, enforce, **others):
 def test_a_container_has_its_own_share_and_its_pod_what_runs_at_once():
     others = {"init": [("GPU-a", 250)], "second": [("GPU-a", 200), ("GPU-b", 5)]}
     assert limits([("GPU-a", 100, 30)], ["memory"], **others) == Limits(
-        "/var/lib/gpuslice/pods/uid-p/main", {"GPU-a": 30}, {"GPU-a": 100 * MIB}, {"GPU-a": 300 * MIB}
+        "/var/lib/gpuslice/gpuslice-pods/uid-p/main", {"GPU-a": 30}, {"GPU-a": 100 * MIB}, {"GPU-a": 300 * MIB}
     )
 
 

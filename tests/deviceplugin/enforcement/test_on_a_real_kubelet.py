@@ -5,10 +5,8 @@ import shutil
 import struct
 import sys
 import time
-from functools import cache
 from pathlib import Path
 
-import cuda.bindings
 import pytest
 
 from gpuslice.core import names
@@ -28,9 +26,9 @@ from tests.deviceplugin.real_node import CARD_MIB, NAME, STAY, RealNode, printin
 pytestmark = pytest.mark.kubelet
 
 PLUGIN = {"enforce": ["memory", "compute"], "strictCores": True, "probeSeconds": 0.5, "overuse": {}}
-PODS = "/var/lib/gpuslice/pods"
+PODS = "/var/lib/gpuslice/gpuslice-pods"
 CONTEXT_MIB = 300
-RACE = f"{Path(sys.executable).resolve()} -IS /opt/racers.py"
+RACE = [sys.executable, "-Ic", Path(racers.__file__).read_text()]
 LOCKED_DOWN = {"runAsUser": 4321, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -61,27 +59,11 @@ def restart(node, **changes):
     node.restart_plugin(**{**PLUGIN, **changes})
 
 
-@cache
-def python_with_bindings():
-    """This machine's paths, by their place in a container."""
-    package = Path(cuda.bindings.__file__).parents[1]
-    extensions = [*package.rglob("*.so"), *Path(sys.base_prefix).glob("lib/python3*/lib-dynload/*.so")]
-    libraries = images.linked_libraries([Path(sys.executable).resolve(), *extensions])
-    files = {
-        name: name
-        for name in (sys.base_prefix, *libraries)
-        if name == sys.base_prefix or not name.startswith(sys.base_prefix)
-    }
-    return {**files, "/opt/packages/cuda": str(package), "/opt/racers.py": racers.__file__}
-
-
-def racing_pod(name, limits, command=f"exec env -i {RACE}"):
+def racing_pod(name, limits, first="true"):
     """Not root, on a read-only root, and with the empty environment of an SSH login."""
-    paths = {f"v{n}": pair for n, pair in enumerate(python_with_bindings().items())}
-    mounts = [{"name": volume, "mountPath": at, "readOnly": True} for volume, (at, _) in paths.items()]
-    main = container("main", limits, image=images.GLIBC, command=["sh", "-c", command], volumeMounts=mounts)
-    volumes = [{"name": volume, "hostPath": {"path": path}} for volume, (_, path) in paths.items()]
-    return gpu_pod(name, containers=[{**main, "securityContext": LOCKED_DOWN}], volumes=volumes)
+    command = ["sh", "-c", f'{first}; exec env -i "$@"', "sh", *RACE]
+    main = container("main", limits, image=images.GPUSLICE, command=command, securityContext=LOCKED_DOWN)
+    return images.with_this_python(gpu_pod(name, containers=[main]))
 
 
 def assert_filled_its_share(report, share):
@@ -124,7 +106,7 @@ def test_two_containers_on_one_card_are_each_refused_at_their_share(node, host_p
         node.nvml.host_pids = host_pids
     shares = {f"small-{host_pids:d}": 2000, f"large-{host_pids:d}": 3000}
     smi = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits"
-    node.cluster.create_all(racing_pod(name, mib, f"{smi}; exec env -i {RACE}") for name, mib in shares.items())
+    node.cluster.create_all(racing_pod(name, mib, smi) for name, mib in shares.items())
     for name, share in shares.items():
         used = assert_filled_its_share(report_of(node, name), share)
         assert node.printed(name)[0] == str(share)
@@ -137,10 +119,14 @@ def test_two_containers_on_one_card_are_each_refused_at_their_share(node, host_p
 
 
 def test_a_static_program_is_unharmed_and_lost_files_come_back_and_go_with_the_pod(node):
+    node.cluster.create(printing_pod("brief", 100, "cat /etc/ld.so.preload", restartPolicy="Never"))
     node.cluster.create(printing_pod("static", 100, f"cat /etc/ld.so.preload; touch /.gpuslice/limits; {STAY}"))
     # The streams are logged apart, in any order.
     _, *printed = sorted(node.printed("static", lines=3), key=lambda line: not line.startswith("GPU-"))
     assert sorted(printed) == ["/.gpuslice/libgpuslice.so", "touch: /.gpuslice/limits: Read-only file system"]
+    assert node.printed("brief", lines=2)[1] == "/.gpuslice/libgpuslice.so"
+    finished = folder_of(node, "brief").path.parent
+    wait_for(lambda: not finished.exists(), "a finished pod's folder to go")
     folder = folder_of(node, "static")
     shutil.rmtree(node.inside.path("/var/lib/gpuslice"))
     run_again(node, "static")
@@ -189,7 +175,7 @@ def test_a_killed_plugin_leaves_memory_enforced_and_a_gate_that_lapses(node):
     assert held_until() <= time.monotonic() + GATE_LIFETIME_SECONDS
     # A new process has no room even for its context.
     assert used > 4000 - CONTEXT_MIB
-    said = node.cluster.kubectl("exec", "orphan", "--", *RACE.split(), "--leave").stdout
+    said = node.cluster.kubectl("exec", "orphan", "--", *RACE, "--leave").stdout
     assert said.count("CUDA_ERROR_OUT_OF_MEMORY") == racers.RACERS
     restart(node)
     wait_for(lambda: held_until() > time.monotonic(), "the new plugin to pick the folder up")
