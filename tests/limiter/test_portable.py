@@ -16,9 +16,7 @@ from tests.limiter.oldest_glibc import NATIVE, assert_enforces_under_the_oldest_
     [
         ("x86_64-linux-gnu-gcc", "x86_64"),
         ("aarch64-linux-gnu-gcc", "aarch64"),
-        pytest.param(
-            "clang", NATIVE, marks=pytest.mark.xfail(reason="clang 14 rejects the value of an atomic assignment")
-        ),
+        ("clang", NATIVE),
     ],
 )
 def test_a_build_enforces_under_glibc_2_17(tmp_path, compiler, machine):

@@ -73,7 +73,7 @@ static bool claim(int card, u64 bytes) {
     /* Read first: a `base` from after the claim would stand for a later `claimed`. */
     u64 measured_at = account->measured_at, base = account->base;
     own_holdings()[card].in_flight += bytes;
-    u64 at_most = base + (account->claimed += bytes);
+    u64 at_most = base + atomic_fetch_add(&account->claimed, bytes) + bytes;
     return at_most <= share_of(card) && now() - measured_at < MEASUREMENT_LIFETIME;
 }
 
@@ -123,7 +123,8 @@ bool still_fits(int card, const char *call) {
     Measurement measured = measure_use(card, NULL).measurement;
     if (!measured.sees_this_process && !measured.failed)
         SAY_ONCE("NVML does not show this process's memory under a process ID that it knows, so that memory is not "
-                 "counted; with a driver before 545, the device plugin must be running");
+                 "counted; with a driver before 545, the device plugin must be running, or else use the host's PID "
+                 "namespace");
     return admit(card, 0, call);
 }
 

@@ -27,7 +27,8 @@ int card_of_device(int device) {
     if (!folder()->cards) return UNLIMITED;
     if (device < 0) return UNKNOWN;
     if (device >= MOST_CARDS) return ask_driver(device);
-    return (known[device] ?: (known[device] = ask_driver(device) - UNKNOWN)) + UNKNOWN;
+    if (!known[device]) known[device] = ask_driver(device) - UNKNOWN;
+    return known[device] + UNKNOWN;
 }
 
 int card_of_placement(const Placement *placement) {

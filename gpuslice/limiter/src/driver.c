@@ -28,7 +28,8 @@ void *_Atomic driver_functions[FUNCTIONS];
 
 UNSANITIZED Dlsym *glibc_dlsym(void) {
     static Dlsym *_Atomic found;
-    return found ?: (found = (Dlsym *)dlvsym(RTLD_NEXT, "dlsym", OLDEST_GLIBC));
+    if (!found) found = (Dlsym *)dlvsym(RTLD_NEXT, "dlsym", OLDEST_GLIBC);
+    return found;
 }
 
 static void *find(Function function, int flags) {

@@ -44,7 +44,9 @@ static int list_processes(int card, Processes *all) {
     /* Also after the program has shut NVML down once too often, which voids the handle. */
     if (error != NVML_UNINITIALIZED && error != NVML_INVALID_ARGUMENT) return error;
     error = DRIVER(nvmlInit_v2) ?: DRIVER(nvmlDeviceGetHandleByUUID, folder()->limits[card].uuid, &device);
-    return error ?: list_on(devices[card] = device, all);
+    if (error) return error;
+    devices[card] = device;
+    return list_on(device, all);
 }
 
 /* The bytes of the first entry for `pid`, which is then struck from the list so that it counts once. */
