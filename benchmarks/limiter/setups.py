@@ -18,7 +18,7 @@ from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
 
 SHARE_MIB = 4096
 NO_LIBRARY = "noLibrary"
-OURS = ("gpuslice", "gpusliceWithCompute")
+OURS = ("gpuslice", "gpusliceThrottled")
 
 _CARD = StandInCard("GPU-0a1b2c3d-4e5f-6071-8293-a4b5c6d7e8f9", 4 * SHARE_MIB)
 _HERE = Path(__file__).parent
@@ -31,7 +31,7 @@ class Setup:
     # Its programs run here, and the workload is beside it.
     folder: Path
     env: Mapping[str, str]
-    # Where compute is enforced. The gate is live, so each launch reads the clock, but never holds one back.
+    # A throttled container within its turn: each launch reads the clock, and none waits. Others have no live gate.
     gated: LimitsFolder | None = None
 
     def attempt(self, program: str, *arguments: object) -> tuple[subprocess.CompletedProcess[str], int]:
