@@ -1,4 +1,4 @@
-"""What the limiter is checked against: NVIDIA's real driver library and headers, and the oldest glibc.
+"""What the limiter is checked against: NVIDIA's real driver library, headers and assembler, and the oldest glibc.
 
 They are fetched, never committed.
 """
@@ -26,6 +26,10 @@ DRIVERS = ("595.45.04", "575.57.08")
 
 def real_libcuda(version):
     return _fetched("cuda-compat-impl", version, "cuda-compat/libcuda.so*") / "libcuda.so.1"
+
+
+def ptxas():
+    return _fetched("cuda-nvcc-tools", "13.3.33", "bin/ptxas") / "ptxas"
 
 
 def run_over_real_driver(command, env, stdin=""):

@@ -2,14 +2,13 @@
 
 import ctypes
 import re
-import shutil
 import subprocess
 
 import pytest
 
 from gpuslice.cli.limit.selftest import allocators, kernel
 from gpuslice.deviceplugin.devices import cuda
-from tests.limiter.nvidia import DRIVERS, exports, header, real_libcuda
+from tests.limiter.nvidia import DRIVERS, exports, header, ptxas, real_libcuda
 
 
 def evaluated(expressions, folder):
@@ -64,8 +63,7 @@ def test_the_real_driver_exports_every_name(version):
     assert cuda.SIGNATURES.keys() <= exports(real_libcuda(version)).keys()
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not on the PATH; the wheel nvidia-cuda-nvcc has it")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_the_kernel_assembles(architecture, tmp_path):
     (tmp_path / "work.ptx").write_bytes(kernel.PTX)
-    subprocess.run(["ptxas", "-Werror", "-arch", architecture, "work.ptx"], cwd=tmp_path, check=True)
+    subprocess.run([ptxas(), "-Werror", "-arch", architecture, "work.ptx"], cwd=tmp_path, check=True)
