@@ -86,6 +86,14 @@ def test_every_memory_check_fails_with_a_library_that_does_nothing(self_test, id
     assert all("never refused" in each["detail"] or "reports 16384 MiB" in each["detail"] for each in checks.values())
 
 
+def test_the_time_that_a_killed_process_takes_to_end_is_not_the_librarys(self_test):
+    slow = """import time
+from gpuslice.cli.limit.selftest.bench import Child
+kill, delays = Child.kill, [2.1]
+Child.kill = lambda child: (time.sleep(delays.pop() if delays else 0), kill(child))"""
+    assert self_test("race", program=after(slow))[0] == 0
+
+
 def test_a_framework_is_tried_and_one_that_is_absent_or_broken_is_skipped(self_test, idle_library, tmp_path):
     (tmp_path / "cupy.py").write_text(CUPY)
     (tmp_path / "jax.py").write_text("raise RuntimeError('built without CUDA')")
@@ -166,6 +174,16 @@ def test_a_card_that_cannot_be_used_is_refused(env, driver):
     with driver.change() as cards:
         cards.clear()
     assert "needs an NVIDIA GPU, and found none (NVML lists none)" in refusal()
+
+
+def test_cuda_that_shows_no_card_or_crashes_is_named_with_the_fix(env):
+    hidden = limit("--self-test", env={**env, "CUDA_VISIBLE_DEVICES": ""})
+    assert (hidden.returncode, "name one with --card" in hidden.stderr) == (2, True)
+    assert limit("--self-test", "--card=0", "--step=baseline", env={**env, "CUDA_VISIBLE_DEVICES": ""}).returncode == 0
+
+    crash = after("from gpuslice.cli.limit.selftest import bench; bench.WORKER = ('sh', '-c', 'kill -KILL $$')")
+    crashed = limit("--self-test", env=env, program=crash)
+    assert (crashed.returncode, "CUDA cannot start: its process ended with status -9" in crashed.stderr) == (2, True)
 
 
 @pytest.mark.slow

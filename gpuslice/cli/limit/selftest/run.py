@@ -99,7 +99,9 @@ def _choose(cards: Sequence[Card], wanted: str | None) -> Card:
     # CUDA_VISIBLE_DEVICES may say which cards are ours to use, and only CUDA can read its indexes.
     visible = _cuda_cards({"CUDA_VISIBLE_DEVICES": cards[0].uuid} if wanted else {})
     if not (cards := [card for card in cards if card.uuid in visible]):
-        raise GpusliceError("CUDA lists none of the whole cards that NVML does; unset CUDA_VISIBLE_DEVICES")
+        # Beside a MIG instance, CUDA may list no whole card until one is named.
+        fix = "choose another with --card" if wanted else "name one with --card, which overrides CUDA_VISIBLE_DEVICES"
+        raise GpusliceError(f"CUDA does not list {'that card' if wanted else 'a whole card that NVML does'}; {fix}")
     card = max(cards, key=lambda each: each.memory().free)
     if (free := card.memory().free) < _NEEDED:
         raise GpusliceError(
@@ -117,10 +119,11 @@ def _is_mig(card: Card) -> bool:
 
 def _cuda_cards(variables: dict[str, str]) -> list[str]:
     asked = subprocess.run(WORKER, input='["cards"]\n', capture_output=True, text=True, env=os.environ | variables)
-    reply = json.loads(asked.stdout.splitlines()[-1]) if asked.returncode == 0 else {"error": asked.stderr[-300:]}
-    if "value" not in reply:
-        raise GpusliceError(f"NVML lists a card, but CUDA cannot start: {reply.get('error') or reply['absent']}")
-    return list(reply["value"])
+    ended = {"error": f"its process ended with status {asked.returncode} {asked.stderr[-300:]}".strip()}
+    reply: dict[str, Any] = ended if asked.returncode else json.loads(asked.stdout.splitlines()[-1])
+    if (error := reply.get("error") or reply.get("absent")) and "CUDA_ERROR_NO_DEVICE" not in error:
+        raise GpusliceError(f"NVML lists a card, but CUDA cannot start: {error}")
+    return list(reply.get("value", ()))
 
 
 def _describe(card: Card) -> dict[str, Any]:

@@ -55,8 +55,10 @@ def _race(bench: Bench) -> Verdict:
     held = judging.held(Fill(sum(granted), any(fill["refused"] for fill in fills), bench.used(*racers)))
     if held.outcome is Outcome.FAILED:
         return held
-    freed, regained, killed_at = max(granted), 0, time.monotonic()
+    freed, regained = max(granted), 0
     racers.pop(granted.index(freed)).kill()
+    # From when it has gone: the driver can take seconds to tear a context down.
+    killed_at = time.monotonic()
     while True:
         regained += bench.ask(racers[0], "fill", "cuMemAlloc", freed - regained)["granted"]
         if (seconds := time.monotonic() - killed_at) > judging.REUSE_SECONDS or regained >= freed:
