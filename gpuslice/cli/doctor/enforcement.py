@@ -18,7 +18,7 @@ async def check_enforcement(survey: ClusterState) -> AsyncIterator[Diagnosis]:
                 f"The setting plugin.enforce asks for {' and '.join(lacking)}, which gpuslice does not enforce there."
             )
             if names.SIMULATED in node.info.labels:
-                fix = "The node is simulated, and runs no container. Start the sandbox with --kubelet."
+                fix = "The node is simulated. Containers run on only the first node of a sandbox, with --kubelet."
             elif offer.trigger != names.SLOT:
                 fix = "Only our own device plugin does. Move the node to it."
             else:

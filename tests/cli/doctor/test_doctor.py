@@ -246,6 +246,7 @@ def test_nodes_that_enforce_less_than_the_settings_ask(changes):
         (["able"], "warning"),
         (["noexec"], "problem"),
     ]
+    assert "only the first node of a sandbox" in found["not-enforced"]["fix"]
     kubeconfig = changes.cluster.kubeconfig
     assert run_json(kubeconfig, "doctor")["enforces"] == {"able": ["memory"]}
     assert "Enforced on able: memory." in run(kubeconfig, "doctor").stdout
