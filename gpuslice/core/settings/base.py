@@ -1,6 +1,6 @@
 """What every section of the settings file has in common."""
 
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 from pydantic.alias_generators import to_camel
@@ -28,6 +28,8 @@ class Section(BaseModel):
     @classmethod
     def _no_booleans_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         # pydantic accepts quoted numbers, which is wanted, but would also read YAML's `yes` as 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        # For a list, its own refusal says what to write.
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind is not bool and get_origin(kind) is not tuple:
             raise ValueError("this key does not take true or false")
         return value

@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from gpuslice.core.errors import quoted
 from gpuslice.core.settings.base import Section
@@ -53,9 +53,10 @@ class PluginSettings(Section):
 
     @field_validator("driver_root", "limits_dir")
     @classmethod
-    def _is_absolute(cls, root: str) -> str:
+    def _is_absolute(cls, root: str, info: ValidationInfo) -> str:
         if not root.startswith("/") or not root.isprintable():
-            raise ValueError(f"{quoted(root)} is not a folder of the node; write its full path, such as /opt/nvidia")
+            example = "/var/lib/gpuslice" if info.field_name == "limits_dir" else "/opt/nvidia"
+            raise ValueError(f"{quoted(root)} is not a folder of the node; write its full path, such as {example}")
         return posixpath.normpath(root)
 
     @field_validator("cdi_kind")

@@ -56,6 +56,8 @@ def test_another_plugin_always_takes_whole_card_pods_too():
         ),
         ("devicePlugin: aliyun", "devicePlugin: aliyun serves only its own dialect"),
         ("maxPodsPerGpu: yes", "maxPodsPerGpu: this key does not take true or false"),
+        ("plugin: {enforce: true}", "write a list"),
+        ("plugin: {limitsDir: limits}", "write its full path, such as /var/lib/gpuslice"),
         ("maxPodsPerGpu: 0", "maxPodsPerGpu: '0' is not valid.*greater than or equal to 1"),
         ("- policy", "write keys and values"),
         ("policy: pack\n---\npolicy: spread", "s.yaml:3: settings are one YAML document"),
