@@ -1,11 +1,14 @@
 """The device plugin's Prometheus metrics."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 from prometheus_client import Counter, Gauge
 
 _CARD = ("uuid",)
 _SHARE = ("namespace", "pod", "container", "uuid")
+# A pod often ends at its first refusal, and Prometheus must still get to scrape that.
+LINGER_SECONDS = 600
 
 REGISTERED = Gauge("gpuslice_plugin_registered", "1 while kubelet is connected to the plugin.")
 CALLS = Counter("gpuslice_plugin_calls", "kubelet's calls for a container.", ("call", "outcome"))
@@ -36,16 +39,23 @@ def show_only(gauge: Gauge, values: Mapping[tuple[str, ...], float]) -> None:
 class Following:
     """Makes a counter follow counts that are kept elsewhere, and that may fall back."""
 
-    def __init__(self, counter: Counter) -> None:
+    def __init__(self, counter: Counter, clock: Callable[[], float] = time.monotonic) -> None:
         self._counter = counter
+        self._clock = clock
         self._last: dict[tuple[str, ...], int] = {}
+        self._kept_until: dict[tuple[str, ...], float] = {}
 
     def follow(self, counts: Mapping[tuple[str, ...], int | None]) -> None:
-        """Drops the series that `counts` lacks. A count of None is unknown, and changes nothing."""
-        for labels in self._last.keys() - counts.keys():
-            self._counter.remove(*labels)
-            del self._last[labels]
+        """Drops the series that `counts` lacks, once their last rise has lingered. None means unknown."""
+        now = self._clock()
+        self._last = {labels: last for labels, last in self._last.items() if labels in counts}
         for labels, count in counts.items():
             last = self._last.get(labels, 0)
             self._last[labels] = last if count is None else count
-            self._counter.labels(*labels).inc(max(self._last[labels] - last, 0))
+            rise = max(self._last[labels] - last, 0)
+            self._counter.labels(*labels).inc(rise)
+            self._kept_until[labels] = now + LINGER_SECONDS if rise else self._kept_until.get(labels, now)
+        for labels in self._kept_until.keys() - counts.keys():
+            if self._kept_until[labels] <= now:
+                self._counter.remove(*labels)
+                del self._kept_until[labels]

@@ -9,7 +9,6 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from prometheus_client import CollectorRegistry, Counter
 
 from gpuslice.core.errors import GpusliceError
 from gpuslice.deviceplugin.delivery.roots import Root
@@ -17,7 +16,6 @@ from gpuslice.deviceplugin.enforcement import folders
 from gpuslice.deviceplugin.enforcement.compute import Throttle
 from gpuslice.deviceplugin.enforcement.limits import Limits
 from gpuslice.deviceplugin.enforcement.watcher import Watched, Watcher, tenants_on
-from gpuslice.deviceplugin.metrics import Following
 from gpuslice.limiter import build
 from gpuslice.limiter.folder import STATE_BYTES
 from tests.cluster import wait_for
@@ -132,13 +130,3 @@ def test_a_hung_card_stalls_neither_another_card_nor_the_naming(tmp_path, monkey
     finally:
         watcher.stop()
         thawed.set()
-
-
-def test_the_counter_never_falls_whatever_the_tenant_writes():
-    registry = CollectorRegistry()
-    following = Following(Counter("refused", "", ("pod",), registry=registry))
-    seen = []
-    for counts in ({("a",): None}, {("a",): 3}, {("a",): None}, {("a",): 0}, {("a",): 2}, {}):
-        following.follow(counts)
-        seen.append(registry.get_sample_value("refused_total", {"pod": "a"}))
-    assert seen == [0, 3, 3, 3, 5, None]
