@@ -21,8 +21,6 @@ _FLAGS = (
     *("-O2", "-foptimize-sibling-calls"),
     "-Wl,-Bsymbolic,-z,defs,-z,noexecstack",
 )
-# Before glibc 2.34, dlopen is in libdl. A later one would not be linked unless it is named in full.
-_LIBRARIES = ("-Wl,--no-as-needed", "-l:libdl.so.2")
 
 
 def library() -> Path:
@@ -45,7 +43,7 @@ def library() -> Path:
 
 def compile_library(output: Path, compiler: str = "cc", flags: Sequence[str] = ()) -> Path:
     """Compiles the library to `output`, with further `flags`, and returns `output`."""
-    command = [compiler, *_FLAGS, *flags, "-o", str(output), *map(str, sorted(SOURCES.glob("*.c"))), *_LIBRARIES]
+    command = [compiler, *_FLAGS, *flags, "-o", str(output), *map(str, sorted(SOURCES.glob("*.c")))]
     try:
         compiled = subprocess.run(command, capture_output=True, text=True)
     except OSError as error:

@@ -14,7 +14,8 @@ from gpuslice.limiter.build import PREBUILT
 
 OLDEST_GLIBC = (2, 17)
 
-_PART_OF_GLIBC = re.compile(r"libc\.so\.6|libdl\.so\.2|libpthread\.so\.0|ld-linux-.*")
+# A small image may have no more of glibc than these.
+_IN_EVERY_IMAGE = re.compile(r"libc\.so\.6|ld-linux-.*")
 
 
 def faults(library: Path) -> list[str]:
@@ -28,7 +29,7 @@ def _foreign_libraries(elf: ELFFile) -> Iterator[str]:
     for section in elf.iter_sections():
         if isinstance(section, DynamicSection):
             for tag in section.iter_tags("DT_NEEDED"):
-                if not _PART_OF_GLIBC.fullmatch(name := tag.needed):  # type: ignore[attr-defined]
+                if not _IN_EVERY_IMAGE.fullmatch(name := tag.needed):  # type: ignore[attr-defined]
                     yield f"it links {name}, which an image may lack"
 
 

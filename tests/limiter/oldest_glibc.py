@@ -23,10 +23,11 @@ def run_tenant(library, root, machine=NATIVE):
     (root / "lib").symlink_to("lib64")
     # Debian's gcc looks in its own folders before the sysroot's, unless it is told otherwise.
     gcc = [f"{machine}-linux-gnu-gcc", f"--sysroot={sysroot}", f"-B{sysroot}/usr/lib64", f"-L{sysroot}/usr/lib64"]
-    gcc += [f"-isystem{sysroot}/usr/include", "-D_GNU_SOURCE", "-fPIC"]
+    gcc += [f"-isystem{sysroot}/usr/include", "-D_GNU_SOURCE", "-fPIC", "-Wl,--no-as-needed"]
     for output, source, *flags in (
         (libraries / "libcuda.so.1", "small_driver.c", "-shared", "-Wl,-Bsymbolic,-soname,libcuda.so.1"),
-        (libraries / "libwrapper.so", "wrapper.c", "-shared", "-ldl"),
+        (libraries / "libwrapper.so", "wrapper.c", "-shared", f"-L{libraries}", "-l:libcuda.so.1", "-ldl"),
+        (root / "bystander", "bystander.c"),
         (root / "tenant", "tenant.c", f"-L{libraries}", "-lwrapper", "-l:libcuda.so.1", "-ldl"),
     ):
         subprocess.run([*gcc, "-o", output, _PROBES / source, *flags], check=True)
@@ -37,14 +38,25 @@ def run_tenant(library, root, machine=NATIVE):
     shutil.copy(folder.preload, root / "etc/ld.so.preload")
     # qemu would fall back on this machine's.
     (root / "etc/ld.so.cache").touch()
-    if machine == NATIVE:
-        command = [*unshare("--map-root-user"), f"--root={root}", "/tenant"]
-    else:
-        # qemu finds libraries in the root, but not the preload file or the mounted folder.
-        variables = f"LD_PRELOAD={folder.library},{FOLDER_VARIABLE}={folder.path}"
-        command = [shutil.which(f"qemu-{machine}"), "-L", root, "-E", variables, root / "tenant"]
-    done = subprocess.run(command, env={}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+
+    def run(program, *arguments):
+        # Binding at once finds every symbol that this glibc lacks, or keeps in another library.
+        environment = {} if program == "tenant" else {"LD_BIND_NOW": "1"}
+        if machine == NATIVE:
+            command = [*unshare("--map-root-user"), f"--root={root}", f"/{program}"]
+        else:
+            # qemu finds libraries in the root, but not the preload file or the mounted folder.
+            variables = f"LD_PRELOAD={folder.library},{FOLDER_VARIABLE}={folder.path}"
+            command = [shutil.which(f"qemu-{machine}"), "-L", root, "-E", variables, root / program]
+        done = subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    done = run("tenant")
+    assert run("bystander", "libwrapper.so").stderr == ""
+    # The busybox image has none.
+    (libraries / "libdl.so.2").unlink()
+    assert run("bystander").stderr == ""
     assert all(line.startswith("gpuslice: refused") for line in done.stderr.splitlines()), done.stderr
     return {**dict(word.split("=") for word in done.stdout.split()), "refusals": folder.refusals()[_CARD]}
 

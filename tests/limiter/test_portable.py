@@ -38,6 +38,7 @@ def test_a_build_enforces_under_glibc_2_17(tmp_path, compiler, machine):
         ("int n; __attribute__((constructor)) void f(void) { n++; }", [], "a constructor"),
         ("int n; __attribute__((constructor)) void f(void) { n++; }", ["-nostartfiles"], "a constructor"),
         ("int n;", ["-Wl,--no-as-needed", "-lgcc_s"], "links libgcc_s.so.1"),
+        ("int n;", ["-Wl,--no-as-needed", "-l:libdl.so.2"], "links libdl.so.2"),
     ],
 )
 def test_what_would_harm_an_image_is_found(tmp_path, source, flags, fault):

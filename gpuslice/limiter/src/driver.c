@@ -3,18 +3,9 @@
 
 #include <dlfcn.h>
 
-#if defined(__x86_64__)
-#define OLDEST_GLIBC "GLIBC_2.2.5"
-#elif defined(__aarch64__)
-#define OLDEST_GLIBC "GLIBC_2.17"
-#else
+#if !defined(__x86_64__) && !defined(__aarch64__)
 #error "the limiter is for x86-64 and arm64"
 #endif
-
-/* Otherwise a build on glibc 2.34 or later would not load in a container with an older one. */
-__asm__(".symver dlopen, dlopen@" OLDEST_GLIBC);
-__asm__(".symver dlvsym, dlvsym@" OLDEST_GLIBC);
-__asm__(".symver dlerror, dlerror@" OLDEST_GLIBC);
 
 #define ROW(library, name, parameters) {library, #name},
 static const struct {
@@ -26,23 +17,28 @@ static const char *const sonames[] = {[CUDA] = "libcuda.so.1", [NVML] = "libnvid
 static _Atomic bool resolved[LIBRARIES];
 void *_Atomic driver_functions[FUNCTIONS];
 
+static void *find_nothing(void *handle __attribute__((unused)), const char *name __attribute__((unused))) {
+    return NULL;
+}
+
 UNSANITIZED Dlsym *glibc_dlsym(void) {
     static Dlsym *_Atomic found;
-    if (!found) found = (Dlsym *)dlvsym(RTLD_NEXT, "dlsym", OLDEST_GLIBC);
-    return found;
+    if (!found) found = loader_function("dlsym");
+    return found ?: find_nothing;
 }
 
 static void *find(Function function, int flags) {
     Library library = functions[function].library;
-    if (!resolved[library]) {
+    __typeof__(dlopen) *glibc_dlopen;
+    if (!resolved[library] && (glibc_dlopen = loader_function("dlopen"))) {
         /* Never closed, so that the addresses stay good. */
-        void *handle = dlopen(sonames[library], RTLD_LAZY | flags);
+        void *handle = glibc_dlopen(sonames[library], RTLD_LAZY | flags);
         for (Function each = 0; handle && each < FUNCTIONS; each++)
             if (functions[each].library == library)
                 driver_functions[each] = glibc_dlsym()(handle, functions[each].name);
         if (handle) resolved[library] = true;
         /* The program would take our errors for its own. */
-        dlerror();
+        ((__typeof__(dlerror) *)loader_function("dlerror"))();
     }
     return driver_functions[function];
 }

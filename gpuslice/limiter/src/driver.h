@@ -1,10 +1,9 @@
 /* Calls NVIDIA's own functions, past the hooks. The library links to neither of NVIDIA's. */
 #pragma once
 #include "hooks.h"
+#include "loader.h"
 
 #define EXPORT __attribute__((visibility("default")))
-/* A sanitizer calls dlsym before it is ready, and its checks would stand in the way of a tail call. */
-#define UNSANITIZED __attribute__((no_sanitize("address", "thread", "undefined")))
 
 typedef enum { CUDA, NVML, LIBRARIES } Library;
 
