@@ -82,10 +82,12 @@ class LimitsFolder:
         limits = _LIMIT.iter_unpack((self.path / "limits").read_bytes())
         return {uuid.rstrip(b"\0").decode(): share for uuid, share in limits}
 
-    def refusals(self) -> dict[str, int]:
-        """How many allocations the library has refused, by card UUID."""
-        with self.state.open("rb") as state:
-            counts = _REFUSALS.unpack(state.read(_REFUSALS.size).ljust(_REFUSALS.size, b"\0"))
+    def refusals(self, state: int | None = None) -> dict[str, int]:
+        """How many allocations the library has refused, by card UUID. `state` is that file's descriptor, if open."""
+        if state is None:
+            with self.state.open("rb") as file:
+                return self.refusals(file.fileno())
+        counts = _REFUSALS.unpack(os.pread(state, _REFUSALS.size, 0).ljust(_REFUSALS.size, b"\0"))
         return dict(zip(self.memory_bytes(), counts, strict=False))
 
     def users(self) -> set[int]:

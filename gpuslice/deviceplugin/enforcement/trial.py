@@ -46,9 +46,11 @@ def _try_memory(folder: LimitsFolder, uuid: str, share: int) -> dict[str, Any]:
     if report["inside"] == 0:
         # First, because a driver that lists the host's numbers shows the library nothing until then.
         _is_named(folder)
-        before = folder.refusals()[uuid]
+        # Never closed: that would end the library's lock on the file, by which the plugin knows this process.
+        state = os.open(folder.state, os.O_RDONLY)
+        before = folder.refusals(state)[uuid]
         report["past"] = _allocate_and_free(cuda.function("cuMemAlloc_v2"), past)
-        report["counted"] = folder.refusals()[uuid] > before
+        report["counted"] = folder.refusals(state)[uuid] > before
         report |= _try_driver(share, past)
         cuda.call("cuMemFree_v2", held)
     return report
