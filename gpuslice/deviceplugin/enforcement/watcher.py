@@ -22,16 +22,19 @@ log = logging.getLogger(__name__)
 NAMING_SECONDS = 0.15
 # A container can make its state file slow to read, with very many locks. It then gets this part of the thread's time.
 _MOST_TIME_FOR_ONE = 0.05
-_NSPID = re.compile(rb"^NSpid:.*\b(\d+)$", re.MULTILINE)
+_NSPID = re.compile(rb"^NSpid:\t\d+\t(.+)$", re.MULTILINE)
 
 
-def pid_inside(pid: int) -> int | None:
-    """A process's number in its own PID namespace, or None if it has ended."""
+def pid_inside(pid: int, has_library: bool) -> int | None:
+    """The number by which the library looks for a process, or None if it has ended.
+
+    In a nested PID namespace, one with the library looks for itself. One without is looked for from the container's.
+    """
     try:
         found = _NSPID.search(Path(f"/proc/{pid}/status").read_bytes())
     except OSError:
         return None
-    return int(found[1]) if found else pid
+    return int(found[1].split()[-1 if has_library else 0]) if found else pid
 
 
 @dataclass
@@ -57,9 +60,9 @@ class Watched:
         began = time.thread_time()
         try:
             with guarding_state(self.folder):
-                pids, self.refusals = self.listed | self.folder.users(), self.folder.refusals()
-            if pids != self.pids:
-                self.folder.publish_pids({pid: inside for pid in pids if (inside := pid_inside(pid))})
+                users, self.refusals = self.folder.users(), self.folder.refusals()
+            if (pids := self.listed | users) != self.pids:
+                self.folder.publish_pids({pid: inside for pid in pids if (inside := pid_inside(pid, pid in users))})
                 self.pids = pids
             self.problem = ""
         except Exception as error:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,7 @@ from gpuslice.limiter.folder import STATE_BYTES
 from tests.cluster import wait_for
 
 LIMITS = Limits("/limits/pods/uid/main", {"GPU-a": 30}, {"GPU-a": 100}, {"GPU-a": 100})
+NESTED = ("--pid", "--kill-child")
 
 
 @pytest.fixture
@@ -29,11 +31,11 @@ def folder(tmp_path):
 
 
 @contextmanager
-def tenant(folder, statement):
+def tenant(folder, statement, under=()):
     """A process that does this to `state`, and stays."""
     imports = "import fcntl, signal, sys; signal.signal(signal.SIGIO, signal.SIG_IGN)"
     script = f"{imports}; state = open(sys.argv[1], 'r+b'); {statement}; print(flush=True); sys.stdin.read()"
-    with subprocess.Popen([sys.executable, "-Sc", script, folder.state], stdin=-1, stdout=-1) as process:
+    with subprocess.Popen([*under, sys.executable, "-Sc", script, folder.state], stdin=-1, stdout=-1) as process:
         assert process.stdout.readline()
         yield process
 
@@ -93,6 +95,19 @@ def test_processes_are_published_when_they_change_and_only_then(folder):
     assert look(watched).pids == set() and pids.read_bytes() == b""
     assert [len(tenants_on("GPU-a", [watched], time.monotonic() + later)) for later in (0, 60)] == [1, 0]
     assert folders.remove_unless_used(folder.path.parent) and not folder.path.parent.exists()
+
+
+@pytest.mark.parametrize(("statement", "number"), [("pass", 2), ("fcntl.lockf(state, fcntl.LOCK_EX, 1)", 1)])
+def test_a_process_in_a_nested_container_is_named_as_the_library_that_looks_for_it_numbers_it(
+    folder, statement, number
+):
+    """Without the library, it is counted by processes of the outer container. With it, it waits for its own number."""
+    with tenant(folder, statement, ["unshare", "--map-root-user", *NESTED, "unshare", *NESTED]) as process:
+        pid = process.pid
+        for _ in range(2):
+            pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+        look(Watched(LIMITS, folder, listed=frozenset({pid})))
+    assert memoryview((folder.path / "pids").read_bytes()).cast("I").tolist() == [pid, number]
 
 
 @pytest.mark.parametrize("size", [0, 3, 8 * STATE_BYTES])
