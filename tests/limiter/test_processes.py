@@ -125,10 +125,13 @@ def test_a_child_takes_nothing_of_its_parents_with_it(container):
 def test_a_hundred_processes_start_at_once(container):
     limited = container(SHARE)
     programs = [limited.start(device=None) for _ in range(100)]
+    started = time.monotonic()
     for call in (("cuInit", 0), ("cuMemCreate", OUT, 64 * MIB, placement(), 0)):
         for program in programs:
             program.send(*call)
         results = [program.receive()[0] for program in programs]
+    # It takes well under a second. Processes that queued for a lock have been known to take a minute.
+    assert time.monotonic() - started < 20
     assert sorted(results) == [0] * 64 + [OUT_OF_MEMORY] * 36
     assert limited.folder.users() == {program.pid for program in programs}
 
