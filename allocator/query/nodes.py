@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from allocator.query.never_fits import uncharged
 from allocator.scheduling.fit_errors import fit_error, host_shortage
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import Demand, demand_of
@@ -20,6 +21,7 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
 _MOST_FIXES = 4
+_REQUIRE_MIG = f"Create the pod again with {names.MIG}: require, to be charged for the instances of {{nodes}}."
 
 
 class NodeVerdict(NamedTuple):
@@ -55,7 +57,7 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[N
         verdicts.append(NodeVerdict(name, False, obstacle.reason + also))
         if obstacle.is_room:
             short_of_room.add(rooms[name])
-        elif not (excluded and lacking):
+        if obstacle.fix and not (excluded and lacking):
             fixes.setdefault(obstacle.fix, []).append(name)
     advice = [fix.replace("{nodes}", listed(nodes, 3)) for fix, nodes in fixes.items()][:_MOST_FIXES]
     if short_of_room:
@@ -90,13 +92,22 @@ def _in_room(demand: Demand, room: NodeRoom) -> _Obstacle | None:
     if not fits(demand, room):
         found = fit_error(demand, room)
         if found.for_want_of_room:
-            return _Obstacle(str(found), "", is_room=True)
+            return _Obstacle(str(found), _REQUIRE_MIG if _fits_if_required(demand, room) else "", is_room=True)
         return _Obstacle(str(found), _why_no_card(demand, room))
     if (short := host_shortage(demand, room)) is None:
         return None
     resource, needed, free, unit = short
     reason = f"has GPU room, but the pod needs {needed}{unit} of {resource} and {free}{unit} is free"
     return _Obstacle(reason, f"Request less {resource}, or free some on {{nodes}}.")
+
+
+def _fits_if_required(demand: Demand, room: NodeRoom) -> bool:
+    """Whether the pod would fit now if it required MIG instances, and so were charged for any of them."""
+    request = demand.request
+    if request is None or request.selector.mig is False or not any(card.mig for card in room.cards):
+        return False
+    required = replace(request, containers=uncharged(request), selector=replace(request.selector, mig=True))
+    return fits(replace(demand, request=required), room) and room.has_host_room(demand)
 
 
 def _why_no_card(demand: Demand, room: NodeRoom) -> str:
@@ -116,7 +127,7 @@ def _why_no_card(demand: Demand, room: NodeRoom) -> str:
             return "Ask for one card in each container, to use the MIG instances of {nodes}."
         sizes = [card.size_mib for card in usable if card.mig]
         if any(s.fits_instance(size) and not s.memory_on(size, mig=True) for size in sizes for s in shares):
-            return f"Create the pod again with {names.MIG}: require, to be charged for the instances of {{nodes}}."
+            return _REQUIRE_MIG
     return f"Something is wrong with {{nodes}}. {RUN_DOCTOR}"
 
 

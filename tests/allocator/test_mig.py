@@ -156,6 +156,32 @@ def test_a_pod_waits_rather_than_take_an_instance_above_its_charge_and_the_advic
     assert cluster.place(3000, annotations=REQUIRE) == {"mig-102": SMALL}
 
 
+@pytest.mark.parametrize("nodes", [[DIVIDED, WHOLE], [node("both", 16000, *instances("both", MEDIUM, SMALL, SMALL))]])
+def test_a_pod_that_waits_for_room_is_told_how_to_get_a_larger_free_instance(nodes):
+    cluster = Cluster(*nodes)
+    assert all(cluster.place(mib) for mib in (16000, 3000, 3000))
+    assert f"again with {names.MIG}: require" in cluster.explain(cluster.admit(3000))[1]
+    assert "require" not in cluster.explain(cluster.admit(3000, annotations=AVOID))[1]
+    assert cluster.place(3000, annotations=REQUIRE)
+    cluster.place(3000, annotations=REQUIRE)
+    assert "require" not in cluster.explain(cluster.admit(3000))[1]
+
+
+@pytest.mark.parametrize(("init", "main"), [(18000, {MEMORY: 3000, COUNT: 2}), ({MEMORY: 3000, COUNT: 2}, 18000)])
+def test_an_instance_that_cannot_be_passed_on_is_charged_beside_the_other_cards(init, main):
+    cluster = Cluster(node("a", 16000, 16000, *instances("a", LARGE, parent_index=2)))
+    stored = cluster.admit(main, init=[init])
+    assert cluster.bind(stored) == {"a-0": 3000, "a-1": 3000, "a-300": LARGE}
+    assert charge(stored) == LARGE + 6000
+
+
+def test_avoid_holds_while_a_plugin_with_older_settings_still_offers_instances():
+    ledger = ledger_of(DIVIDED)
+    placer = Placer(ledger)
+    stored, _ = admit(new_pod({PERCENT: 100}, annotations=AVOID), context_of(WHOLE))
+    assert placer.best(info_of(stored, ledger).demand, list(ledger.rooms)) is None
+
+
 def test_a_waiting_pod_is_told_of_instances():
     cluster = Cluster(node("mig", *instances("mig", MEDIUM, SMALL)), WHOLE)
     cluster.place(9000, annotations=REQUIRE)

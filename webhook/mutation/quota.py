@@ -54,6 +54,10 @@ def charges_mib(spec: Json, request: PodRequest, context: Context) -> dict[Share
     if any(container.phase is Phase.INIT for container in request.containers):
         # An init container passes its instance on, so whichever needs the larger one decides for both.
         instances = {share: mib and max(instances.values()) for share, mib in instances.items()}
+        # A container with several cards can take no instance, so the pod holds those cards beside one.
+        beside = sum(charges[share] for share in shares if share.cards > 1)
+        largest_shared = max((size.memory_mib for size in sizes if not size.mig), default=0)
+        instances |= {s: mib + beside for s, mib in instances.items() if mib and (s.memory_mib or 1) > largest_shared}
     return {share: max(mib, instances[share]) for share, mib in charges.items()}
 
 

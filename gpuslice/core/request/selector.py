@@ -170,8 +170,11 @@ def _read_mig(annotations: dict[str, str], path: str, selection: Selection, offe
 
     keys = _mig_annotations(annotations)
     choices = [(ours if key == names.MIG else theirs)(child(path, MapKey(key)), annotations[key]) for key in keys]
-    if not keys or not offers_mig:
+    if not keys:
         return None
+    if not offers_mig:
+        # A node offers instances until its plugin has restarted with these settings.
+        return False if keys[0] == names.MIG and choices[0] is False else None
     for key, choice in zip(keys, choices, strict=True):
         if choice not in (None, choices[0]):
             selection.warnings.append(Finding(child(path, MapKey(key)), f"ignored, because {keys[0]} is also set"))
