@@ -20,6 +20,8 @@ _MOUNTS = {
     MOUNT_POINT: ("", True),
     f"{MOUNT_POINT}/state": ("/state", False),
     "/etc/ld.so.preload": ("/ld.so.preload", True),
+    # Nix builds its glibc to read this one instead.
+    "/etc/ld-nix.so.preload": ("/ld.so.preload", True),
 }
 
 

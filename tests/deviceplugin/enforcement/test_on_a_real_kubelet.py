@@ -119,7 +119,7 @@ def test_two_containers_on_one_card_are_each_refused_at_their_share(node, host_p
 
 
 def test_a_static_program_is_unharmed_and_lost_files_come_back_and_go_with_the_pod(node):
-    node.cluster.create(printing_pod("brief", 100, "cat /etc/ld.so.preload", restartPolicy="Never"))
+    node.cluster.create(printing_pod("brief", 100, "cat /etc/ld-nix.so.preload", restartPolicy="Never"))
     node.cluster.create(printing_pod("static", 100, f"cat /etc/ld.so.preload; touch /.gpuslice/limits; {STAY}"))
     # The streams are logged apart, in any order.
     _, *printed = sorted(node.printed("static", lines=3), key=lambda line: not line.startswith("GPU-"))
