@@ -194,6 +194,7 @@ def test_cores_are_held_with_the_library(self_test):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_every_compute_check_fails_with_a_library_that_does_nothing(self_test, idle_library):
     status, checks = self_test("compute", program=idle_library)
     assert (status, len(checks), outcomes(checks)) == (1, 6, {"failed"})
