@@ -6,11 +6,13 @@ from dataclasses import replace
 from allocator.state.fit import STEPS_PER_NODE, Effort, TooComplex, assign, holds
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NeverFits
-from gpuslice.core.request.model import ContainerRequest, PodRequest
+from gpuslice.core.request.model import PodRequest
 
 
-def uncharged(request: PodRequest) -> tuple[ContainerRequest, ...]:
-    return tuple(replace(c, share=replace(c.share, charged_mib=None)) for c in request.containers)
+def uncharged(request: PodRequest) -> PodRequest:
+    """The request as if no charge limited what it may hold."""
+    containers = tuple(replace(c, share=replace(c.share, charged_mib=None)) for c in request.containers)
+    return replace(request, containers=containers)
 
 
 def never_fits(
@@ -23,8 +25,8 @@ def never_fits(
     instances = [card.size_mib for cards in nodes for card in cards if card.mig]
     only_instances = len(instances) == sum(map(len, nodes))
     # A charge follows from the cards that exist, so it is no reason for "never".
-    containers = uncharged(request)
-    for container, share in zip(request.containers, (c.share for c in containers), strict=True):
+    unlimited = uncharged(request)
+    for container, share in zip(request.containers, (c.share for c in unlimited.containers), strict=True):
         most = max(sum(holds(card, share) for card in cards) for cards in nodes)
         if most == 0 and (share.memory_mib or 1) <= max(instances, default=0):
             return NeverFits("count", container, 1, mig=True)
@@ -33,7 +35,7 @@ def never_fits(
         if most < share.cards:
             return NeverFits("count", container, most)
     # A percentage is cut to its charge, which can decide whether containers fit together.
-    request = replace(request, containers=containers) if instances else request
+    request = unlimited if instances else request
     effort = Effort()
     try:
         # Where the search is cut short we cannot say "never", so the pod is admitted.

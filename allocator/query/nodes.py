@@ -106,7 +106,7 @@ def _fits_if_required(demand: Demand, room: NodeRoom) -> bool:
     request = demand.request
     if request is None or request.selector.mig is False or not any(card.mig for card in room.cards):
         return False
-    required = replace(request, containers=uncharged(request), selector=replace(request.selector, mig=True))
+    required = replace(uncharged(request), selector=replace(request.selector, mig=True))
     return fits(replace(demand, request=required), room) and room.has_host_room(demand)
 
 
