@@ -69,7 +69,8 @@ def test_it_offers_exactly_the_nodes_that_fit_and_overbooks_nothing(seed):
     chance = random.Random(seed)
     placing = Placing(*(random_node(f"n{n}", chance) for n in range(10)), maxPodsPerGpu=3, headroomMiB=seed % 2 * 100)
     ledger, placer = placing.ledger, placing.placer
-    nodes = [*ledger.rooms, "unknown"]
+    # The ledger's order varies with Python's hash seed, and decides after which pod a forecast is ready.
+    nodes = [*sorted(ledger.rooms), "unknown"]
     demands = [random_demand(chance) for _ in range(40)]
     offers = 0
     for _ in range(160):
