@@ -12,7 +12,9 @@ from gpuslice.sandbox.cluster import Sandbox
 from gpuslice.sandbox.control_plane import ControlPlane
 from gpuslice.sandbox.feature_gates import parse_feature_gates
 from gpuslice.sandbox.kubelet import why_unavailable
+from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
 from tests.cluster import DEFAULT_NODES, Cluster
+from tests.limiter.programs import CARD_MIB, UUIDS
 from tests.ordering import Needs, group_of
 
 hypothesis_settings.register_profile(
@@ -132,3 +134,13 @@ def cluster(use_cluster):
 def installed(use_cluster):
     """The same as `cluster`, set up once for a module."""
     return use_cluster()
+
+
+@pytest.fixture
+def driver(tmp_path):
+    """The stand-in driver with two cards, for programs that run outside any cluster."""
+    nvml = StandInNvml(tmp_path / "driver", [StandInCard(uuid, CARD_MIB) for uuid in UUIDS])
+    nvml.install()
+    nvml.build_driver()
+    yield nvml
+    nvml.kernel_module.close()

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.limiter.build import compile_library
-from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
-from tests.limiter.programs import CARD_MIB, UUIDS, Build, Container
+from tests.limiter.programs import Build, Container
 
 _FLAGS = {
     "plain": [],
@@ -41,15 +40,6 @@ def library(builds):
 def build(request, builds):
     """The plain build, unless the test is parametrized with `under`."""
     return builds(getattr(request, "param", "plain"))
-
-
-@pytest.fixture
-def driver(tmp_path):
-    nvml = StandInNvml(tmp_path / "driver", [StandInCard(uuid, CARD_MIB) for uuid in UUIDS])
-    nvml.install()
-    nvml.build_driver()
-    yield nvml
-    nvml.kernel_module.close()
 
 
 @pytest.fixture

@@ -1,17 +1,5 @@
 import pytest
 
-from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
-from tests.cli.limit.support import UUIDS
-
-
-@pytest.fixture
-def driver(tmp_path):
-    nvml = StandInNvml(tmp_path / "driver", [StandInCard(uuid, 16384) for uuid in UUIDS])
-    nvml.install()
-    nvml.build_driver()
-    yield nvml
-    nvml.kernel_module.close()
-
 
 @pytest.fixture
 def env(driver, tmp_path):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 LIMIT = [sys.executable, "-m", "gpuslice", "limit"]
-UUIDS = [f"GPU-{digit * 8}-0000-4000-8000-000000000000" for digit in "ab"]
 MIB = 2**20
 
 

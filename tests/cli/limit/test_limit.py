@@ -14,9 +14,10 @@ from gpuslice.cli.limit import command
 from gpuslice.cli.limit.selftest.bench import WORKER
 from gpuslice.cli.main import build_app
 from gpuslice.core.errors import GpusliceError
-from tests.cli.limit.support import LIMIT, MIB, ROOT, UUIDS, environment, is_running, limit, start
+from tests.cli.limit.support import LIMIT, MIB, ROOT, environment, is_running, limit, start
 from tests.cluster import wait_for
 from tests.limiter.nvidia import DRIVERS, real_libcuda, run_over_real_driver, unshare
+from tests.limiter.programs import UUIDS
 
 
 def orders(*lines):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from gpuslice.sandbox.kubelet.cgroups import Cgroups
-from tests.cli.limit.support import LIMIT, MIB, UUIDS, is_running, limit, start
+from tests.cli.limit.support import LIMIT, MIB, is_running, limit, start
 from tests.cluster import wait_for
 from tests.limiter.nvidia import unshare
+from tests.limiter.programs import UUIDS
 
 # What the self-test uses of CuPy. The real one needs the CUDA runtime, which refuses a stand-in driver.
 CUPY = """

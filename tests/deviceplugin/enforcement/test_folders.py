@@ -20,6 +20,7 @@ from gpuslice.deviceplugin.enforcement.watcher import Watched, Watcher, tenants_
 from gpuslice.limiter import build
 from gpuslice.limiter.folder import STATE_BYTES
 from tests.cluster import wait_for
+from tests.limiter.nvidia import unshare
 
 LIMITS = Limits("/limits/pods/uid/main", {"GPU-a": 30}, {"GPU-a": 100}, {"GPU-a": 100})
 NESTED = ("--pid", "--kill-child")
@@ -102,7 +103,7 @@ def test_a_process_in_a_nested_container_is_named_as_the_library_that_looks_for_
     folder, statement, number
 ):
     """Without the library, it is counted by processes of the outer container. With it, it waits for its own number."""
-    with tenant(folder, statement, ["unshare", "--map-root-user", *NESTED, "unshare", *NESTED]) as process:
+    with tenant(folder, statement, unshare("--map-root-user", *NESTED, "unshare", *NESTED)) as process:
         pid = process.pid
         for _ in range(2):
             pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())

@@ -6,7 +6,6 @@ import sys
 from gpuslice.core.quantity import MIB
 from gpuslice.limiter import build
 from gpuslice.limiter.folder import FOLDER_VARIABLE, LimitsFolder
-from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInNvml
 from tests.limiter.programs import UUIDS
 
 TRIAL = """
@@ -23,18 +22,12 @@ sys.stdin.read()
 """
 
 
-def test_the_plugin_still_sees_a_process_that_has_read_its_refusals(tmp_path):
-    driver = StandInNvml(tmp_path / "driver", [StandInCard(UUIDS[0], 16384)])
-    driver.install()
-    driver.build_driver()
+def test_the_plugin_still_sees_a_process_that_has_read_its_refusals(driver, tmp_path):
     folder = LimitsFolder(tmp_path / "limits")
     folder.create({UUIDS[0]: 2048 * MIB}, build.library())
     folder.publish_pids({4_000_001: 4_000_001})
     environment = {**driver.environment(), "LD_PRELOAD": folder.library, FOLDER_VARIABLE: folder.path}
     command = ["env", *(f"{k}={v}" for k, v in environment.items()), sys.executable, "-c", TRIAL, folder.path]
-    try:
-        with subprocess.Popen(command, stdin=-1, stdout=-1) as process:
-            assert process.stdout.readline() == b"2 True\n"
-            assert folder.users() == {process.pid}
-    finally:
-        driver.kernel_module.close()
+    with subprocess.Popen(command, stdin=-1, stdout=-1) as process:
+        assert process.stdout.readline() == b"2 True\n"
+        assert folder.users() == {process.pid}
