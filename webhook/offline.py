@@ -9,7 +9,7 @@ from typing import Any
 import jsonpatch
 
 from gpuslice.core import names
-from gpuslice.core.cluster_view import CardSize, NeverFits, Preview
+from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.errors import Finding, quoted
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
@@ -51,7 +51,7 @@ class NoCluster:
     def device_class_of(self, resource: str) -> str | None:
         return None
 
-    def preview(self, spec: Json, request: PodRequest, replicas: int = 1) -> Preview:
+    def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         return Preview(None, {}, "no node offers a GPU yet", 0)
 
 

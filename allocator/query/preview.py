@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from allocator.preemption.planning import companions, may_preempt, plans
@@ -16,7 +16,7 @@ from allocator.state.predicates import REQUIRED, claims_volumes, has_preferences
 from allocator.state.room import NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
-from gpuslice.core.cluster_view import Preview, PreviewCard
+from gpuslice.core.cluster_view import NO_TURNOVER, Preview, PreviewCard, Turnover
 from gpuslice.core.dra import has_claims
 from gpuslice.core.errors import counted
 from gpuslice.core.other_plugins import needed_resources
@@ -31,17 +31,26 @@ _PREEMPTION_SECONDS = 0.05
 
 
 def preview(
-    ledger: Ledger, placer: Placer, spec: Json, request: PodRequest, replicas: int, priority_class: Json
+    ledger: Ledger,
+    placer: Placer,
+    spec: Json,
+    request: PodRequest,
+    replicas: int,
+    priority_class: Json,
+    turnover: Turnover = NO_TURNOVER,
 ) -> Preview:
     gpu_nodes = [node.info for node in ledger.nodes.values() if node.info.cards or node.info.problem]
     excluded = {info.name: why_excluded(spec, info) for info in gpu_nodes}
     allowed = [name for name, reason in excluded.items() if not reason]
     demand = _as_admitted(spec, request, ledger)
-    rooms = placer.rooms_seen_by(demand, allowed)
+    snapshot = ledger.snapshot()
+    for pod in filter(None, map(ledger.bound.get, turnover.gone)):
+        snapshot.remove_pods(pod.node, [pod])
+    rooms = placer.rooms_seen_by(demand, allowed, snapshot)
     roomy = [name for name, room in rooms.items() if room.has_host_room(demand)]
     unknown = _not_considered(spec)
     try:
-        placement = placer.best(demand, roomy)
+        placement = placer.best(demand, roomy, snapshot)
     except Unfinished:
         return Preview(None, {}, "its many containers take too long to fit in a preview", 0, True, None, unknown)
 
@@ -54,9 +63,11 @@ def preview(
             evicting = _preemption(ledger, placer, PodInfo("", "", "", "", demand, priority=priority), spec, roomy)
         return Preview(None, {}, reason, 0, False, evicting, unknown)
 
-    fitting, at_least, full = _count_replicas(demand, ledger.snapshot().fork(rooms), allowed, replicas)
+    replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
+    fitting, at_least, full = _count_replicas(demand, snapshot.fork(rooms), allowed, replicas, replaced)
     reason = _describe(demand, full) if fitting < replicas and not at_least else ""
-    return Preview(placement.node, _cards(ledger, request, placement), reason, fitting, at_least, None, unknown)
+    cards = _cards(ledger, request, placement, rooms[placement.node])
+    return Preview(placement.node, cards, reason, fitting, at_least, None, unknown)
 
 
 def _as_admitted(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:
@@ -71,8 +82,10 @@ def _as_admitted(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:
     return replace(demand, resources=tuple(sorted(resources.items())))
 
 
-def _cards(ledger: Ledger, request: PodRequest, placement: Placement) -> dict[str, tuple[PreviewCard, ...]]:
-    info, room = ledger.nodes[placement.node].info.cards, ledger.rooms[placement.node].cards
+def _cards(
+    ledger: Ledger, request: PodRequest, placement: Placement, node: NodeRoom
+) -> dict[str, tuple[PreviewCard, ...]]:
+    info, room = ledger.nodes[placement.node].info.cards, node.cards
     return {
         container.name: tuple(
             PreviewCard(
@@ -89,27 +102,41 @@ def _cards(ledger: Ledger, request: PodRequest, placement: Placement) -> dict[st
 
 
 def _count_replicas(
-    demand: Demand, snapshot: Snapshot, nodes: list[str], wanted: int
+    demand: Demand, snapshot: Snapshot, nodes: list[str], wanted: int, replaced: Sequence[PodInfo | None]
 ) -> tuple[int, bool, list[NodeRoom]]:
-    """How many fit, whether counting was cut short, and the rooms once they are full."""
+    """How many fit, whether counting was cut short, and the rooms once they are full.
+
+    One of `replaced` leaves for each replica that is placed.
+    """
     if wanted <= 1:
         return wanted, False, []
     fitting, trials, effort = 0, 0, Effort()
-    # Equal rooms fill alike, so one node stands for them all.
-    alike = Counter(map(snapshot.room, nodes))
-    examples = {snapshot.room(node): node for node in nodes}
-    for start, node in examples.items():
+    # Equal rooms fill alike, so one node stands for them all, unless a pod is going to leave it.
+    changing = {pod.node for pod in replaced if pod}
+    examples: dict[object, str] = {}
+    alike = Counter(examples.setdefault(node if node in changing else snapshot.room(node), node) for node in nodes)
+
+    def with_new_room() -> Iterator[str]:
+        yield from alike
+        for position, pod in enumerate(replaced):
+            if position >= fitting:
+                return
+            if pod and pod.node in alike:
+                snapshot.remove_pods(pod.node, [pod])
+                yield pod.node
+
+    for node in with_new_room():
         try:
             while (room := snapshot.room(node)).has_host_room(demand) and (cards := fit(demand, room, effort=effort)):
                 snapshot.add_pod(demand, node, cards)
-                fitting, trials = fitting + alike[start], trials + 1
+                fitting, trials = fitting + alike[node], trials + 1
                 if fitting >= wanted:
                     return wanted, False, []
                 if trials > _TRIAL_PLACEMENTS or effort.steps > STEPS_PER_DECISION:
                     raise TooComplex
         except TooComplex:
             return max(1, fitting), True, []
-    return fitting, False, [snapshot.room(node) for node in examples.values()]
+    return fitting, False, [snapshot.room(node) for node in alike]
 
 
 def _describe(demand: Demand, rooms: Iterable[NodeRoom]) -> str:

@@ -11,7 +11,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import REQUIRED, is_selected
 from allocator.state.room import CardRoom
-from gpuslice.core.cluster_view import CardSize, NeverFits, Preview
+from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
 from gpuslice.core.objects import Object
 from gpuslice.core.rawjson import Json, mapping
@@ -110,11 +110,11 @@ class LedgerView:
     def advertises(self, resource: str) -> bool:
         return resource in self._current().resources
 
-    def preview(self, spec: Json, request: PodRequest, replicas: int = 1) -> Preview:
+    def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         wanted = spec.get("priorityClassName")
         classes = self._priority_classes.values()
         chosen = (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault")))
-        return preview(self._ledger, self._placer, spec, request, replicas, next(chosen, {}))
+        return preview(self._ledger, self._placer, spec, request, replicas, next(chosen, {}), turnover)
 
     def _current(self) -> _Hardware:
         if self._hardware.version != self._ledger.nodes_version:

@@ -59,6 +59,18 @@ class Preview:
     not_considered: tuple[str, ...] = ()
 
 
+class Turnover(NamedTuple):
+    """The pods of a workload that make way for its new ones, by UID."""
+
+    # These go whether or not a new pod is placed.
+    gone: tuple[str, ...] = ()
+    # One of these goes for each new pod that is placed, in this order. An unknown UID frees nothing.
+    replaced: tuple[str, ...] = ()
+
+
+NO_TURNOVER = Turnover()
+
+
 class ClusterView(Protocol):
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         """The memory of the largest card that the pod's annotations, node selector and required affinity allow."""
@@ -75,5 +87,5 @@ class ClusterView(Protocol):
     def device_class_of(self, resource: str) -> str | None:
         """The name of the DeviceClass that serves this extended resource."""
 
-    def preview(self, spec: Json, request: PodRequest, replicas: int = 1) -> Preview:
+    def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         """Where the replicas would be scheduled now. `spec` is a pod spec, or the partial one of a template."""

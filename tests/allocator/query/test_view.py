@@ -4,9 +4,10 @@ from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
 from allocator.state.predicates import why_excluded
 from gpuslice.core import names
+from gpuslice.core.cluster_view import Turnover
 from gpuslice.core.inventory import Card
 from gpuslice.core.request.parse import read_request
-from tests.builders import COUNT, MEMORY, PERCENT, container, ledger_of, node, pod, tenant
+from tests.builders import COUNT, MEMORY, PERCENT, container, info_of, ledger_of, node, pod, tenant
 
 BIG = node("big", 40000, 16000, labels={"pool": "big", "gen": "4"})
 SMALL = node("small", 16000, labels={"pool": "small"})
@@ -111,3 +112,18 @@ def test_taints_and_cordons_exclude_unless_tolerated():
     assert "gpu:NoSchedule" in why_excluded({"tolerations": [{"key": "gpu", "value": "no"}]}, info)
     assert why_excluded({"tolerations": [{"key": "gpu", "value": "yes"}]}, info) == "is cordoned"
     assert why_excluded({"tolerations": [{"operator": "Exists"}]}, info) == ""
+
+
+def test_a_preview_counts_the_room_that_pods_give_back_only_as_they_go():
+    ledger = ledger_of(node("n", 20000), tenant("a", "n-0", 8000), tenant("b", "n-0", 8000))
+    view = LedgerView(ledger, Placer(ledger))
+
+    def fitting(mib, **turnover):
+        new = pod("new", mib)
+        return view.preview(new["spec"], info_of(new, ledger).demand.request, 9, Turnover(**turnover)).replicas_fitting
+
+    assert fitting(8000, replaced=("uid-a", "uid-b")) == 0
+    assert fitting(8000, gone=("uid-a",)) == 1
+    assert fitting(8000, gone=("uid-a",), replaced=("uid-b",)) == 2
+    assert fitting(8000, gone=("uid-a",), replaced=("", "uid-b")) == 1
+    assert fitting(4000, replaced=("uid-a", "uid-b")) == 5
