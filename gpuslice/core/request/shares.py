@@ -83,7 +83,9 @@ def _counted_share(reading: ParsedShare, *, percentage_wins: bool, whole_memory_
         memory, percent = (0, percent) if percentage_wins else (memory, 0)
     if memory:
         return Share(cards or 1, memory_mib=memory, cores=cores or 0)
-    if not percent and cores != ALL_CORES:
+    # A count alone is how Kubernetes has always asked for whole cards.
+    only_counts = reading.amounts.keys() <= {"count", "priority"}
+    if not percent and cores != ALL_CORES and not only_counts:
         state = "0" if "memory" in reading.amounts else "not set"
         unit = reading.origin.dialect.memory_unit
         reading.warn("memory", f"{state}, so this container claims a whole card's memory; set it, in {unit}, to share")
