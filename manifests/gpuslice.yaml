@@ -817,9 +817,9 @@ webhooks:
   - name: gpu-pod
     expression: |-
       object.?metadata.?annotations[?'gpuslice.io/allocation'].hasValue()
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.startsWith('gpuslice.io/'))))
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k in ["nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"])))
   - name: not-a-mirror-pod
     expression: '!object.?metadata.?annotations[?''kubernetes.io/config.mirror''].hasValue()'
@@ -854,7 +854,7 @@ webhooks:
       || object.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'gpuslice'
   - name: not-routed-yet
     expression: |-
-      !(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      !((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.startsWith('gpuslice.io/'))))
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -891,9 +891,9 @@ webhooks:
   - name: gpu-pod
     expression: |-
       object.?metadata.?annotations[?'gpuslice.io/allocation'].hasValue()
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.startsWith('gpuslice.io/'))))
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k in ["nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"])))
   - name: not-a-mirror-pod
     expression: '!object.?metadata.?annotations[?''kubernetes.io/config.mirror''].hasValue()'
@@ -960,15 +960,15 @@ webhooks:
   matchConditions:
   - name: may-concern-gpus
     expression: |-
-      (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))
   - name: not-a-gpu-pod
     expression: |-
       !(object.?metadata.?annotations[?'gpuslice.io/allocation'].hasValue()
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.startsWith('gpuslice.io/'))))
-      || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k in ["nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"]))))
   - name: not-a-mirror-pod
     expression: '!object.?metadata.?annotations[?''kubernetes.io/config.mirror''].hasValue()'
@@ -1101,12 +1101,12 @@ webhooks:
   - name: may-concern-gpus
     expression: |-
       !(request.kind.group in ['', 'apps', 'batch']) ? true
-      : object.?spec.?template.?spec.hasValue() ? ((object.spec.template.spec.?containers.orValue([]) + object.spec.template.spec.?initContainers.orValue([])).exists(c,
+      : object.?spec.?template.?spec.hasValue() ? (((has(object.spec.template.spec.containers) && object.spec.template.spec.containers != null ? object.spec.template.spec.containers : []) + object.spec.template.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
-      || (object.spec.template.spec.?containers.orValue([]) + object.spec.template.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES')))
-      : object.?spec.?jobTemplate.?spec.?template.?spec.hasValue() ? ((object.spec.jobTemplate.spec.template.spec.?containers.orValue([]) + object.spec.jobTemplate.spec.template.spec.?initContainers.orValue([])).exists(c,
+      || ((has(object.spec.template.spec.containers) && object.spec.template.spec.containers != null ? object.spec.template.spec.containers : []) + object.spec.template.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES')))
+      : object.?spec.?jobTemplate.?spec.?template.?spec.hasValue() ? (((has(object.spec.jobTemplate.spec.template.spec.containers) && object.spec.jobTemplate.spec.template.spec.containers != null ? object.spec.jobTemplate.spec.template.spec.containers : []) + object.spec.jobTemplate.spec.template.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
-      || (object.spec.jobTemplate.spec.template.spec.?containers.orValue([]) + object.spec.jobTemplate.spec.template.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES')))
+      || ((has(object.spec.jobTemplate.spec.template.spec.containers) && object.spec.jobTemplate.spec.template.spec.containers != null ? object.spec.jobTemplate.spec.template.spec.containers : []) + object.spec.jobTemplate.spec.template.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES')))
       : true
   - name: not-part-of-gpuslice
     expression: |-

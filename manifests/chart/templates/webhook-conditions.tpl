@@ -3,9 +3,17 @@ The CEL that decides which requests reach each hook. An expression that fails co
 field is guarded. Names from the settings enter as JSON strings, which CEL reads as text whatever they hold.
 */}}
 
+{{/*
+All the containers of the pod spec given. Mutating hooks run before Kubernetes validates, and there a missing `containers`
+is null instead of absent.
+*/}}
+{{- define "gpuslice.cel.containers" -}}
+((has({{ . }}.containers) && {{ . }}.containers != null ? {{ . }}.containers : []) + {{ . }}.?initContainers.orValue([]))
+{{- end }}
+
 {{/* Whether a container of the pod spec `spec` has a resource `k` for which `test` holds. */}}
 {{- define "gpuslice.cel.anyResource" -}}
-({{ .spec }}.?containers.orValue([]) + {{ .spec }}.?initContainers.orValue([])).exists(c,
+{{ include "gpuslice.cel.containers" .spec }}.exists(c,
   [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, {{ .test }})))
 {{- end }}
 
@@ -16,7 +24,7 @@ field is guarded. Names from the settings enter as JSON strings, which CEL reads
 {{/* Whether the advisory checks could have anything to say about the pod spec given. */}}
 {{- define "gpuslice.cel.mayConcernGpus" -}}
 {{ include "gpuslice.cel.anyResource" (dict "spec" . "test" "k.contains('/')") }}
-|| {{ include "gpuslice.cel.setsVisibleDevices" (printf "(%s.?containers.orValue([]) + %s.?initContainers.orValue([]))" . .) }}
+|| {{ include "gpuslice.cel.setsVisibleDevices" (include "gpuslice.cel.containers" .) }}
 {{- end }}
 
 {{- define "gpuslice.cel.hasOwnResource" -}}
