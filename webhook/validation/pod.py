@@ -12,7 +12,7 @@ from gpuslice.core.request.model import PodRequest
 from gpuslice.core.request.parse import ParsedRequest
 from gpuslice.core.settings.install import Settings
 from webhook.context import Context
-from webhook.mutation.pod import DEFAULT_SCHEDULER, requests_by_position
+from webhook.mutation.pod import requests_by_position
 from webhook.mutation.quota import OWN_RESOURCES
 from webhook.outcome import Outcome
 from webhook.templates.template import UNLESS_MERGED, PodTemplate
@@ -21,6 +21,7 @@ from webhook.validation.dra import device_class_problems
 from webhook.validation.never_fits import never_fits_finding
 from webhook.validation.pod_groups import pod_group_warnings
 from webhook.validation.resource_names import check_unserved_names
+from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
 from webhook.validation.shape import annotation_shape_problems, shape_problems
 from webhook.validation.visible_devices import check_visible_devices
 from webhook.validation.warnings import annotations_without_a_share, tiny_shares
@@ -41,6 +42,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
     request = None
 
     if is_left_alone(template, settings):
+        outcome.warnings += ignored_scheduler_warnings(template, context)
         # Anyone can name such a scheduler, so that must not be a way around the denial.
         if settings.admission.stray_visible_devices == "deny":
             check_visible_devices(template, [], containers, namespace, settings, outcome)
@@ -106,13 +108,7 @@ def _excuse_omissions(template: PodTemplate, containers: list[Container], settin
 
 def _check_gpu_pod(template: PodTemplate, with_gpu: list[Container], settings: Settings, outcome: Outcome) -> None:
     spec, path = template.spec, template.spec_path
-    scheduler = spec.get("schedulerName")
-    if scheduler and scheduler != DEFAULT_SCHEDULER and scheduler not in settings.our_schedulers:
-        message = (
-            f"{quoted(scheduler)} would not place a share of a GPU; remove the field or write "
-            f"{settings.scheduler_name}. An operator can list that name in schedulerAliases or ignoredSchedulers"
-        )
-        outcome.problems.append(Finding(child(path, "schedulerName"), message))
+    outcome.problems += foreign_scheduler_problems(template, settings)
 
     needed = settings.admission.required_runtime_class
     if needed and (written := spec.get("runtimeClassName")) != needed:

@@ -71,7 +71,7 @@ def test_a_volcano_job_is_judged_by_the_scheduler_that_its_pods_will_name():
     job = manifest("batch.volcano.sh/v1alpha1", "Job", {"schedulerName": "volcano", "tasks": tasks})
 
     assert "- spec.schedulerName: 'volcano'" in denial(job)
-    assert warnings(job, context_of(ignoredSchedulers=["volcano"])) == ""
+    assert "spec.schedulerName: 'volcano' is in ignored" in warnings(job, context_of(ignoredSchedulers=["volcano"]))
 
 
 @pytest.mark.parametrize(
