@@ -14,6 +14,7 @@ MEMORY = "nvidia.com/gpumem"
 CORES = "nvidia.com/gpucores"
 COUNT = "nvidia.com/gpu"
 PERCENT = "nvidia.com/gpumem-percentage"
+ALLOCATABLE = {"cpu": "64", "memory": "256Gi", "pods": "1024", names.SLOT: "512"}
 
 
 def node(name, *cards, draining=False, allocatable=None, labels=None, annotations=None, spec=None):
@@ -28,7 +29,7 @@ def node(name, *cards, draining=False, allocatable=None, labels=None, annotation
             "annotations": {**inventory, **(annotations or {})},
         },
         "spec": spec or {},
-        "status": {"allocatable": {"cpu": "64", "memory": "256Gi", names.SLOT: "512", **(allocatable or {})}},
+        "status": {"allocatable": {**ALLOCATABLE, **(allocatable or {})}},
     }
 
 

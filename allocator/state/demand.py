@@ -1,11 +1,11 @@
-"""What a pod requests of a node: GPU shares, CPU, memory and the extended resources that we manage."""
+"""What a pod requests of a node: GPU shares, CPU, memory and every other resource."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 
 from gpuslice.core.errors import Finding
 from gpuslice.core.objects import Pod
-from gpuslice.core.pods import Phase, containers_of, requested
+from gpuslice.core.pods import Phase, containers_of, requests_of
 from gpuslice.core.quantity import scaled
 from gpuslice.core.rawjson import Json, annotations_of
 from gpuslice.core.request.cache import RequestCache
@@ -17,6 +17,8 @@ from gpuslice.core.settings.install import Settings
 # Before 1.31, kubelet ignores a resource that its node does not list only in app containers. Such a node has none of
 # this stand-in for each unlisted resource, and a pod whose init container or sidecar names the resource needs one.
 IN_INIT = "init:"
+PODS = "pods"
+_MOST_SHARED_RESOURCES = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class Demand:
     memory_bytes: int = 0
     # The resources that kube-scheduler leaves to us. kubelet still checks those that its node lists.
     resources: tuple[tuple[str, int], ...] = ()
+    # All else that kube-scheduler weighs. It is kept out of rooms, which would seldom be equal with it.
+    others: tuple[tuple[str, int], ...] = ((PODS, 1),)
 
     def names(self, resource: str) -> bool:
         return any(name == resource for name, _ in self.resources)
@@ -51,13 +55,17 @@ def managed_names(spec: Json, settings: Settings) -> set[str]:
 
 
 def demand_of(spec: Json, request: PodRequest | None, settings: Settings) -> Demand:
-    named = managed_names(spec, settings)
-    resources = tuple((name, amount) for name in sorted(named) if (amount := requested(spec, name)))
+    named, amounts = managed_names(spec, settings), requests_of(spec) | {PODS: 1}
+    cpu, memory = amounts.pop("cpu", 0), amounts.pop("memory", 0)
+    wanted = sorted(each for each in amounts.items() if each[1] > 0)
+    resources = tuple(each for each in wanted if each[0] in named)
+    others = tuple(each for each in wanted if each[0] not in settings.managed_resources)
     if request is not None:
         early = (c for c in containers_of(spec) if c.phase is not Phase.APP)
         in_init = {name for c in early for name in named if scaled(str(c.limits.get(name, 0)))}
         resources += tuple((IN_INIT + name, 1) for name in sorted(in_init))
-    return _shared(Demand(request, requested(spec, "cpu", 1000), requested(spec, "memory"), resources))
+    demand = Demand(request, cpu, memory, resources, others)
+    return _shared(demand) if len(others) <= _MOST_SHARED_RESOURCES else demand
 
 
 @lru_cache(maxsize=1024)

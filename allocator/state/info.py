@@ -16,12 +16,13 @@ from gpuslice.core.confinement import confined
 from gpuslice.core.errors import Finding, GpusliceError
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Node, Pod
-from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror
+from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror, requests_during_resize
 from gpuslice.core.quantity import scaled
 from gpuslice.core.rawjson import Json, annotations_of, comma_list, mapping, sequence
 from gpuslice.core.settings.install import Settings
 from gpuslice.core.stored import FormatError
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _LARGEST_SHARED_BYTES = 4096
 
 
@@ -42,7 +43,7 @@ class NodeInfo:
     cordoned: frozenset[str] = frozenset()
     cpu_milli: int = 0
     memory_bytes: int = 0
-    # Every extended resource that the node lists, with how much is allocatable.
+    # Every other resource that the node lists, with how much is allocatable.
     resources: dict[str, int] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
@@ -74,6 +75,8 @@ class PodInfo:
     labels: bytes = b"{}"
     # Why the pod or its record could not be read.
     problem: str = ""
+    # The topology keys of its required anti-affinity, which can keep other pods away.
+    anti_affinity: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -119,7 +122,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         cordoned=frozenset(card.uuid for card in cards if cordons and cordons & card.known_as),
         cpu_milli=scaled(str(allocatable.get("cpu", 0)), 1000),
         memory_bytes=scaled(str(allocatable.get("memory", 0))),
-        resources={_shared_text(name): scaled(str(amount)) for name, amount in allocatable.items() if "/" in name},
+        resources={_shared_text(k): scaled(str(v)) for k, v in allocatable.items() if k not in ("cpu", "memory")},
         labels={_shared_text(key): _shared_text(value) for key, value in mapping(metadata, "labels").items()},
         taints=tuple(taints),
         checks_init_containers=kubelet is not None and int(kubelet[1]) < 31,
@@ -144,6 +147,8 @@ def _read_bound_pod(pod: Pod, plugin: Backend, settings: Settings) -> PodInfo:
     if is_unbacked_mirror(pod):
         # kubelet keeps no slot for it. kube-scheduler still counts its CPU and memory.
         demand = replace(demand, resources=())
+    if resizing := requests_during_resize(pod):
+        demand = replace(demand, cpu_milli=resizing["cpu"], memory_bytes=resizing["memory"])
     info = pod_info(pod, demand, pod["spec"]["nodeName"], holding)
     if not holding.grants:
         try:
@@ -167,6 +172,7 @@ def unbound_pod_info(pod: Pod, settings: Settings) -> tuple[PodInfo, tuple[Findi
 def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None = None) -> PodInfo:
     metadata = pod["metadata"]
     holding = holding or Holding()
+    apart = sequence(pod, "spec", "affinity", "podAntiAffinity", REQUIRED)
     return PodInfo(
         uid=metadata["uid"],
         namespace=_shared_text(metadata["namespace"]),
@@ -181,6 +187,7 @@ def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None =
         created=_unix_time(metadata.get("creationTimestamp")) or 0.0,
         ends_at=_unix_time(metadata.get("deletionTimestamp")),
         labels=_packed(mapping(metadata, "labels")) if demand.request or holding.grants else b"{}",
+        anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart}),
     )
 
 

@@ -23,6 +23,7 @@ class NodeState:
         "_memory_bytes",
         "_resource_use",
         "_settings",
+        "anti_affinity",
         "arrivals",
         "info",
         "tenants",
@@ -36,6 +37,8 @@ class NodeState:
         self.tenants: dict[str, PodInfo] = {}
         # Counts the pods that took cards or managed resources here other than as we had reserved them.
         self.arrivals = 0
+        # How many tenants have required anti-affinity, by topology key.
+        self.anti_affinity: Counter[str] = Counter()
         self._card_use: dict[str, tuple[int, int, int]] = {}
         # By UUID, for the info in `_card_rooms_of`. A pod changes few cards, so the rest are kept.
         self._card_rooms: dict[str, CardRoom] = {}
@@ -53,8 +56,10 @@ class NodeState:
     def _count(self, pod: PodInfo, sign: int) -> None:
         self._cpu_milli += sign * pod.demand.cpu_milli
         self._memory_bytes += sign * pod.demand.memory_bytes
-        for name, amount in pod.demand.resources:
-            self._resource_use[name] += sign * amount
+        for name, amount in (*pod.demand.resources, *pod.demand.others):
+            _add(self._resource_use, name, sign * amount)
+        for key in pod.anti_affinity:
+            _add(self.anti_affinity, key, sign)
         for grant in pod.grants:
             self._card_rooms.pop(grant.uuid, None)
             memory, cores, pods = self._card_use.pop(grant.uuid, _UNUSED)
@@ -75,6 +80,10 @@ class NodeState:
             busy=self.is_busy(),
             chooser=offer.chooser if offer else None,
         )
+
+    def left(self, resource: str) -> int:
+        """How much no tenant has requested of a resource other than CPU and memory."""
+        return self.info.resources.get(resource, 0) - self._resource_use[resource]
 
     def _resources_left(self) -> tuple[tuple[str, int], ...]:
         listed, managed = self.info.resources, self._settings.managed_resources
@@ -157,3 +166,10 @@ class NodeState:
             for c, chosen in zip(request.containers, assignment, strict=True)
         }
         return Allocation(pod_uid, self.info.name, containers)
+
+
+def _add(totals: Counter[str], key: str, amount: int) -> None:
+    """Adds to a total, and drops one that comes to zero: pods choose the keys, so they could pile up."""
+    totals[key] += amount
+    if not totals[key]:
+        del totals[key]

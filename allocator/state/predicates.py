@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from allocator.state.info import REQUIRED as REQUIRED
 from allocator.state.info import NodeInfo, Taint
 from gpuslice.core.rawjson import Json, mapping, sequence
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 

@@ -14,7 +14,7 @@ from gpuslice.core.request.selector import CardSelector
 class Snapshot:
     """A changeable view of the ledger. It stores only its changes, and is valid until the ledger changes."""
 
-    __slots__ = ("_changed", "_is_current", "_nodes", "_removed", "_rooms")
+    __slots__ = ("_changed", "_is_current", "_nodes", "_removed", "_rooms", "_taken")
 
     def __init__(
         self, nodes: Mapping[str, NodeState], rooms: Mapping[str, NodeRoom], is_current: Callable[[], bool]
@@ -22,15 +22,26 @@ class Snapshot:
         self._nodes, self._rooms, self._is_current = nodes, rooms, is_current
         self._changed: dict[str, NodeRoom] = {}
         self._removed: set[str] = set()
+        # By node and resource: the change in the use of what rooms leave out.
+        self._taken: dict[tuple[str, str], int] = {}
 
     def fork(self, rooms: Mapping[str, NodeRoom] | None = None) -> "Snapshot":
         """A copy that changes apart from this one. `rooms` replace those of their nodes."""
         fork = Snapshot(self._nodes, self._rooms, self._is_current)
         fork._changed, fork._removed = {**self._changed, **(rooms or {})}, set(self._removed)
+        fork._taken = dict(self._taken)
         return fork
 
     def room(self, node: str) -> NodeRoom:
         return self._changed.get(node) or self._rooms.get(node, NO_ROOM)
+
+    def left(self, node: str, resource: str) -> int:
+        """What is free on the node of a resource in `Demand.others`."""
+        return self._nodes[node].left(resource) - self._taken.get((node, resource), 0)
+
+    def tenants(self, node: str) -> list[PodInfo]:
+        """The ledger's pods on the node that have not been removed."""
+        return [pod for pod in self._nodes[node].tenants.values() if pod.uid not in self._removed]
 
     def rooms_seen_by(self, demand: Demand, nodes: Collection[str]) -> Iterable[NodeRoom]:
         """The nodes' shared rooms in order, with the cards that the pod rules out by UUID marked as not selected."""
@@ -48,6 +59,7 @@ class Snapshot:
     def add_pod(self, demand: Demand, node: str, assignment: Assignment) -> None:
         """Takes room for a pod. To be able to take that back, add it to a fork."""
         self._changed[node] = self.room(node).after(demand, assignment)
+        self._take(node, demand, 1)
 
     def remove_pods(self, node: str, pods: Iterable[PodInfo]) -> None:
         """Frees what the ledger's pods hold on the node, each once. A closed node stays so: they have yet to go."""
@@ -55,6 +67,8 @@ class Snapshot:
         present = {pod.uid: pod for pod in pods if pod.uid in state.tenants and pod.uid not in self._removed}
         self._removed.update(present)
         self._changed[node] = state.without(self.room(node), present.values())
+        for pod in present.values():
+            self._take(node, pod.demand, -1)
 
     def release(self, reserved: PodInfo) -> None:
         """Undoes a pod's reservation altogether, so that the pod does not stand in its own way."""
@@ -68,6 +82,7 @@ class Snapshot:
         """Puts a removed pod back on the cards that it had."""
         self._removed.remove(pod.uid)
         self._changed[pod.node] = self._nodes[pod.node].with_back(self.room(pod.node), pod)
+        self._take(pod.node, pod.demand, 1)
 
     def add_node(self, node: NodeState) -> None:
         self._nodes = {**self._nodes, node.info.name: node}
@@ -76,6 +91,10 @@ class Snapshot:
     def remove_node(self, name: str) -> None:
         self._nodes = {other: state for other, state in self._nodes.items() if other != name}
         self._changed[name] = NO_ROOM
+
+    def _take(self, node: str, demand: Demand, sign: int) -> None:
+        for resource, amount in demand.others:
+            self._taken[node, resource] = self._taken.get((node, resource), 0) + sign * amount
 
     def _marked(self, node: str, room: NodeRoom, selector: CardSelector, made: dict[object, NodeRoom]) -> NodeRoom:
         if not room.cards:

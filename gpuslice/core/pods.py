@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
+from gpuslice.core.objects import Pod
 from gpuslice.core.quantity import scaled
 from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
 
 MIRROR = "kubernetes.io/config.mirror"
+HUGE_PAGES = "hugepages-"
+_MILLICORES = {"cpu": 1000}
 
 
 class Phase(Enum):
@@ -61,18 +64,52 @@ def peak(amounts: Iterable[tuple[Phase, int]]) -> int:
     return max(running, init_peak)
 
 
+def requests_of(spec: Json, scales: Mapping[str, int] = _MILLICORES) -> dict[str, int]:
+    """All that kube-scheduler charges for a pod, by resource, with CPU in millicores. Raises QuantityError.
+
+    The limits of a template stand in for its missing requests, as they will in its pods.
+    """
+
+    def amounts(written: Json) -> dict[str, int]:
+        return {name: scaled(str(amount or 0), scales.get(name, 1)) for name, amount in written.items()}
+
+    # As `peak`, but in one pass: a pod can name thousands of resources in thousands of containers.
+    running: dict[str, int] = {}
+    init_peak: dict[str, int] = {}
+    for container in containers_of(spec):
+        into = init_peak if container.phase is Phase.INIT else running
+        for name, amount in amounts(container.limits | container.requests).items():
+            into[name] = max(into.get(name, 0), running.get(name, 0) + amount)
+    total = running | {name: max(amount, running.get(name, 0)) for name, amount in init_peak.items()}
+
+    for name, limit in amounts(mapping(spec, "resources", "limits")).items():
+        if name not in total or name.startswith(HUGE_PAGES):
+            total[name] = limit
+    total |= amounts(mapping(spec, "resources", "requests"))
+    return total | {name: total.get(name, 0) + extra for name, extra in amounts(mapping(spec, "overhead")).items()}
+
+
 def requested(spec: Json, resource: str, scale: int = 1) -> int:
     """A valid pod's effective request for `resource`, overhead included, times `scale`."""
-    amount = mapping(spec, "resources", "requests").get(resource)
-    if amount is not None:
-        total = scaled(str(amount), scale)
-    else:
-        total = peak(
-            (c.phase, scaled(str(c.requests.get(resource) or c.limits.get(resource) or 0), scale))
-            for c in containers_of(spec)
-        )
-    overhead = mapping(spec, "overhead").get(resource)
-    return total if overhead is None else total + scaled(str(overhead), scale)
+    return requests_of(spec, {resource: scale}).get(resource, 0)
+
+
+def requests_during_resize(pod: Pod) -> dict[str, int] | None:
+    """What a pod is charged while kubelet has yet to resize it: the larger size, or the old if the new cannot be."""
+    resizes = [c for c in sequence(pod, "status", "conditions") if c["type"].startswith("PodResize")]
+    if not resizes:
+        return None
+    spec = pod["spec"]
+    reported = (*sequence(pod, "status", "initContainerStatuses"), *sequence(pod, "status", "containerStatuses"))
+    statuses = {status["name"]: status for status in reported}
+
+    def as_it_runs(container: Json) -> Json:
+        requests = mapping(statuses.get(container["name"]), "resources", "requests")
+        return {**container, "resources": {"requests": requests}} if requests else container
+
+    old = requests_of(spec | {key: [*map(as_it_runs, sequence(spec, key))] for key in ("initContainers", "containers")})
+    new = {} if any(resize.get("reason") == "Infeasible" for resize in resizes) else requests_of(spec)
+    return {name: max(old.get(name, 0), new.get(name, 0)) for name in ("cpu", "memory")}
 
 
 def is_finished(pod: Mapping[str, object]) -> bool:
