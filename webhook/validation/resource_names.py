@@ -16,6 +16,7 @@ from webhook.context import Context
 from webhook.mutation.quota import amount_of
 from webhook.outcome import Outcome
 from webhook.templates.template import UNLESS_MERGED, PodTemplate
+from webhook.validation.other_schedulers import is_theirs
 
 WHOLE_GPU = "nvidia.com/gpu"
 _HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
@@ -29,8 +30,15 @@ _WORDS: dict[Role, re.Pattern[str]] = {
     "memoryPercent": re.compile(rf"{_GPU}?(mem|memory|v?ram)(percent|percentage|pct|ratio)"),
     "memory": re.compile(rf"{_GPU}(mem|memory|v?ram)([mg]i?b?)?|vram"),
     "cores": re.compile(rf"{_GPU}(cores?|compute)(percent|percentage)?"),
-    "count": re.compile(rf"gpus?|gup|{_GPU}(count|num|number)"),
+    "count": re.compile(rf"v?gpus?|gup|{_GPU}(count|num|number)"),
 }
+# The domains under which HAMi's names are often installed, and Koordinator's present and former ones.
+_HAMI_DOMAINS = ("hami.io/", "4pd.io/")
+_KOORDINATOR_DOMAINS = ("koordinator.sh/", "kubernetes.io/")
+# Koordinator's names that do not mean what their words suggest.
+_KOORDINATOR_ROLES: dict[str, Role] = {"gpu": "memoryPercent", "gpushared": "count"}
+# What NVIDIA's plugin offers for a MIG profile, and for a card that it time-slices.
+NVIDIAS_PARTS = re.compile(r"nvidia\.com/(?:mig-(?P<profile>[\w.-]{1,50}?)(?:\.shared)?|gpu\.shared)")
 
 
 class Meant(NamedTuple):
@@ -52,9 +60,12 @@ def check_unserved_names(
             if len(compared) > _MOST_NAMES_COMPARED:
                 return
             meant = Meant(*settings.resources[name]) if served else meant_by(name, settings.served_dialects)
-            if meant is None or amount_of(value) == 0:
+            if amount_of(value) == 0 or (name.startswith(_KOORDINATOR_DOMAINS) and is_theirs(template, settings)):
                 continue
             path = template.resource_path(container, name)
+            if meant is None:
+                outcome.warnings += _unoffered_part(name, path, context)
+                continue
             if (served or name == WHOLE_GPU) and (quantity_or_none(value) or 0) % 1:
                 memory = (_serving(Meant(meant.dialect, "memory"), settings) or meant.dialect).resources["memory"]
                 message = f"{quoted(value)} is not a whole number of cards; to share a card, ask with {memory} instead"
@@ -81,6 +92,10 @@ def meant_by(name: str, served: tuple[Dialect, ...]) -> Meant | None:
     if "/" not in name:
         return next((Meant(served[0], role) for role in _roles_in(_parts(f"/{name}")[1])), None)
     vendor, words = _parts(name)
+    if name.startswith(_HAMI_DOMAINS + _KOORDINATOR_DOMAINS):
+        special = _KOORDINATOR_ROLES.get(words) if name.startswith(_KOORDINATOR_DOMAINS) else None
+        role = special or next(_roles_in(words), None)
+        return Meant(presets()["hami"], role) if role else None
     of_vendor = [(_parts(n)[1], meant) for n, meant in known if _similarity(vendor, _parts(n)[0]) >= _SIMILAR]
     if not of_vendor or _OTHER_DEVICE.search(words):
         return None
@@ -115,6 +130,23 @@ def _serving(meant: Meant, settings: Settings) -> Dialect | None:
     return min(able, key=lambda d: (d is not meant.dialect, d.base != meant.dialect.base), default=None)
 
 
+def served_as(role: Role, settings: Settings) -> Dialect | None:
+    """The served dialect in which to write a resource of this role."""
+    return _serving(Meant(settings.served_dialects[0], role), settings)
+
+
+def _unoffered_part(name: str, path: str, context: Context) -> list[Finding]:
+    """Warns about a MIG profile or a time-sliced card that no node offers. An autoscaler may yet add one."""
+    part = NVIDIAS_PARTS.fullmatch(name)
+    if part is None or context.cluster.advertises(name) or context.cluster.device_class_of(name):
+        return []
+    dialect = context.settings.served_dialects[0]
+    advice = f"to share a card, write {dialect.resources['memory']}, in {dialect.memory_unit}"
+    if part["profile"] and context.settings.offers_mig:
+        advice += f", and for this profile add the annotation {names.USE_MODELS}: {part['profile']}"
+    return [Finding(path, f"no node offers this resource, so the pod will wait; {advice}")]
+
+
 def _use_instead(name: str, meant: Meant, settings: Settings) -> str:
     start = "gpuslice does not serve this name here and no node offers it"
     dialect = _serving(meant, settings)
@@ -124,6 +156,9 @@ def _use_instead(name: str, meant: Meant, settings: Settings) -> str:
     advice = f"{start}; write {dialect.resources[meant.role]}{unit}"
     if dialect.base != meant.dialect.base and name in meant.dialect.resources.values():
         return f"{advice}, or have an operator add {meant.dialect.base} to dialects"
+    if name.startswith(_KOORDINATOR_DOMAINS) and meant.role != "count":
+        cores = dialect.resources.get("cores") if name.endswith("/gpu") else None
+        return f"{advice}{f', and {cores} too' if cores else ''}, with the amount for each card and not the total"
     return advice
 
 

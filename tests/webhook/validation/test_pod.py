@@ -38,7 +38,7 @@ def test_a_near_miss_is_denied_with_the_right_name(written, meant):
     "name",
     [
         *("amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/memory.max", "habana.ai/gaudi", "hygon.com/dcumem"),
-        *("nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb", "nvidia.com/gpu.shared", "nvidia.com/pgpu"),
+        *("koordinator.sh/rdma", "kubernetes.io/batch-memory", "hami.io/npu", "nvidia.com/pgpu"),
         *("nvidia.com/hostdev", "nvidia.com/GA102GL_A10", "nvidia.com/gpu-a100", "aliyun.com/eni", "rdma/hca"),
         *("mthreads.com/vgpu", "metax-tech.com/gpu", "example.com/gpumem", "volcano.sh/vnpu-memory"),
     ],
