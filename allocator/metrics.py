@@ -32,6 +32,7 @@ UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that can
 _CARD_GAUGES = {
     "gpuslice_card_memory_capacity_bytes": "Memory that pods may be granted on a card.",
     "gpuslice_card_memory_granted_bytes": "Memory granted on a card.",
+    "gpuslice_card_memory_outside_bytes": "Memory that cannot be granted, because processes with no share use it.",
     "gpuslice_card_cores_granted": "Cores granted on a card, out of 100.",
     "gpuslice_card_pods": "Pods that hold a share of a card.",
     "gpuslice_card_schedulable": "1 unless the card is unhealthy or cordoned, or its node takes no GPU pods.",
@@ -39,8 +40,8 @@ _CARD_GAUGES = {
 
 
 def _card_values(card: CardRoom, node_is_open: bool) -> Sequence[int]:
-    granted = card.size_mib - card.free_mib
-    return card.size_mib * MIB, granted * MIB, ALL_CORES - card.free_cores, card.pods, card.usable and node_is_open
+    memory = card.size_mib * MIB, card.granted_mib * MIB, card.outside_mib * MIB
+    return *memory, ALL_CORES - card.free_cores, card.pods, card.usable and node_is_open
 
 
 class _Only:

@@ -14,12 +14,11 @@ from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import Phase, containers_of
-from gpuslice.core.rawjson import Json, annotations_of, comma_list
+from gpuslice.core.rawjson import Json, annotations_of
 from gpuslice.core.stored import FormatError, take
 
 _REGISTER = "hami.io/node-nvidia-register"
 _REGISTER_BEFORE_HAMI_IO = "4pd.io/node-nvidia-register"
-_CORDON = "hami.io/device-cordon"
 
 _TO_ALLOCATE = "hami.io/vgpu-devices-to-allocate"
 _ALLOCATED = "hami.io/vgpu-devices-allocated"
@@ -51,13 +50,12 @@ class HamiBackend(ForeignBackend):
                 raise FormatError("HAMi's device plugin here uses the 4pd.io annotations; upgrade it to 2.4 or later")
             return None
         is_json = text.lstrip().startswith("[")
-        cordoned = frozenset(comma_list(annotations.get(_CORDON)))
         with device_lists.reading(_REGISTER):
             if is_json:
                 listed = [_from_json(value) for value in orjson.loads(text)]
             else:
                 listed = [_from_fields(position, fields) for position, fields in enumerate(rows(text))]
-            inventory = device_lists.inventory_of([(_with_reason(card, cordoned), mode) for card, mode in listed])
+            inventory = device_lists.inventory_of([(_with_reason(card), mode) for card, mode in listed])
         return (Offer if is_json else _OfferWithoutInitSlots)(inventory, self.triggers[0], one_at_a_time=True)
 
     def annotations(self, spec: Json, allocation: Allocation, offer: Offer, now_ns: int) -> Annotations:
@@ -114,7 +112,5 @@ def _from_fields(position: int, fields: list[str]) -> tuple[Card, str]:
     return Card(uuid, number(index), model, number(memory), truth(healthy), "", numa_node, (), number(slots)), mode
 
 
-def _with_reason(card: Card, cordoned: frozenset[str]) -> Card:
-    if card.uuid in cordoned:
-        return replace(card, healthy=False, reason=f"the node annotation {_CORDON} lists it")
+def _with_reason(card: Card) -> Card:
     return card if card.healthy else replace(card, reason=UNHEALTHY)

@@ -1,13 +1,13 @@
 """Says of each GPU node why a waiting pod is not on it, and what would change that."""
 
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from allocator.query.never_fits import uncharged
-from allocator.scheduling.fit_errors import fit_error, host_shortage
+from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, host_shortage, is_kept_off_by_outside_use
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import Demand, demand_of
 from allocator.state.fit import fits
@@ -21,6 +21,7 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
 _MOST_FIXES = 4
+_STOP_OUTSIDE_USE = "Stop the processes that use GPU memory outside gpuslice on {nodes}; `nvidia-smi` lists them."
 _REQUIRE_MIG = f"Create the pod again with {names.MIG}: require, to be charged for the instances of {{nodes}}."
 
 
@@ -36,6 +37,8 @@ class _Obstacle(NamedTuple):
     fix: str
     # Nothing but GPU room is in the way.
     is_room: bool = False
+    # Each card that the pod may use is unhealthy or cordoned.
+    is_out_of_use: bool = False
 
 
 def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[NodeVerdict], list[str]]:
@@ -52,26 +55,44 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[N
             verdicts.append(NodeVerdict(name, True, "has room"))
             continue
         also = "; it has room" if not lacking else f"; also: {lacking.reason}" if excluded else ""
-        if lacking and lacking.is_room:
-            also += _out_of_use(info)
+        if lacking and (lacking.is_room or lacking.is_out_of_use):
+            also += _out_of_use(info, rooms[name])
         verdicts.append(NodeVerdict(name, False, obstacle.reason + also))
         if obstacle.is_room:
             short_of_room.add(rooms[name])
-        if obstacle.fix and not (excluded and lacking):
-            fixes.setdefault(obstacle.fix, []).append(name)
+        if not (excluded and lacking):
+            for fix in filter(None, (obstacle.fix, *_back_in_use(demand, info, rooms[name], obstacle))):
+                fixes.setdefault(fix, []).append(name)
     advice = [fix.replace("{nodes}", listed(nodes, 3)) for fix, nodes in fixes.items()][:_MOST_FIXES]
     if short_of_room:
         advice = [*_ask_for_less(demand, short_of_room), *advice, "Wait: it is placed as soon as room frees up."]
     return verdicts, advice
 
 
-def _out_of_use(node: NodeInfo) -> str:
-    """Names the cordoned and unhealthy cards, whose free memory `status` shows but the reason does not count."""
-    return "".join(
-        f"; card {card.index} is {'cordoned' if card.healthy else 'unhealthy'}"
-        for card in node.cards
-        if not card.healthy or card.uuid in node.cordoned
-    )
+def _out_of_use(node: NodeInfo, room: NodeRoom) -> str:
+    """Names the cards that have memory which is not granted, and which the reason does not count as free."""
+    notes = ""
+    for card, left in zip(node.cards, room.cards, strict=True):
+        if not left.usable:
+            states = ["unhealthy"] * (not card.healthy) + ["cordoned"] * (card.uuid in node.cordoned)
+            notes += f"; card {card.index} is {' and '.join(states)}"
+        elif left.outside_mib:
+            notes += f"; card {card.index} has {card.outside_mib} MiB in use outside gpuslice"
+    return notes
+
+
+def _back_in_use(demand: Demand, node: NodeInfo, room: NodeRoom, obstacle: _Obstacle) -> Iterator[str]:
+    """Says how to bring back the cordoned and unhealthy cards that the pod lacks."""
+    if demand.request is None or not (obstacle.is_room or obstacle.is_out_of_use):
+        return
+    accepts = demand.request.selector.accepts
+    wanted = [card for card in node.cards if accepts(card.uuid, card.model, card.mig)]
+    if obstacle.is_out_of_use and not all(card.healthy for card in wanted):
+        yield "Repair the unhealthy cards of {nodes}; `gpuslice status` says what is wrong with them."
+    if keys := node.cordoned_by(*wanted):
+        lifted = (left._replace(usable=card.healthy) for card, left in zip(node.cards, room.cards, strict=True))
+        if obstacle.is_out_of_use or fits(demand, replace(room, cards=tuple(lifted))):
+            yield f"Take the cordoned cards of {{nodes}} out of the node annotation {' and '.join(keys)}."
 
 
 def _exclusion(spec: Json, node: NodeInfo) -> _Obstacle | None:
@@ -91,6 +112,10 @@ def _exclusion(spec: Json, node: NodeInfo) -> _Obstacle | None:
 def _in_room(demand: Demand, room: NodeRoom) -> _Obstacle | None:
     if not fits(demand, room):
         found = fit_error(demand, room)
+        if is_kept_off_by_outside_use(demand, room):
+            return _Obstacle(str(found), _STOP_OUTSIDE_USE, is_room=True)
+        if found.wording == NO_USABLE_CARD:
+            return _Obstacle(str(found), "", is_out_of_use=True)
         if found.for_want_of_room:
             return _Obstacle(str(found), _REQUIRE_MIG if _fits_if_required(demand, room) else "", is_room=True)
         return _Obstacle(str(found), _why_no_card(demand, room))
@@ -120,8 +145,6 @@ def _why_no_card(demand: Demand, room: NodeRoom) -> str:
             return f"Remove the pod's annotation {names.MIG} or vgpu-mode, to use {{nodes}}."
         if not wanted:
             return "Widen the pod's model and UUID annotations, to use {nodes}; `gpuslice status` lists the cards."
-        if not any(card.usable for card in wanted):
-            return f"Repair the cards of {{nodes}}, or take them out of the node annotation {names.CORDONED_GPUS}."
         usable, shares = [card for card in wanted if card.usable], [c.share for c in demand.request.containers]
         if all(card.mig for card in usable) and any(share.cards > 1 for share in shares):
             return "Ask for one card in each container, to use the MIG instances of {nodes}."

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from allocator.state.demand import IN_INIT, Demand
-from allocator.state.fit import TooComplex, fit, holds, short_resource
+from allocator.state.fit import TooComplex, fit, fits, holds, short_resource
 from allocator.state.room import CardRoom, NodeRoom
 from gpuslice.core import names
 from gpuslice.core.errors import counted
@@ -12,6 +12,7 @@ from gpuslice.core.quantity import MIB
 from gpuslice.core.request.model import PodRequest, Share
 
 _NUMBER = "\0"
+NO_USABLE_CARD = "every card is unhealthy or cordoned"
 
 
 class FitError(NamedTuple):
@@ -48,6 +49,18 @@ def host_shortage(demand: Demand, room: NodeRoom) -> HostShortage | None:
 
 def fit_error(demand: Demand, room: NodeRoom) -> FitError:
     """Says why the demand does not fit this room."""
+    found = _first_error(demand, room)
+    if is_kept_off_by_outside_use(demand, room):
+        return found._replace(wording=f"{found.wording} (it would fit but for GPU memory in use outside gpuslice)")
+    return found
+
+
+def is_kept_off_by_outside_use(demand: Demand, room: NodeRoom) -> bool:
+    """Whether a demand that does not fit this room would, if only pods with a share used its cards."""
+    return any(card.outside_mib for card in room.cards) and fits(demand, room.without_outside_use())
+
+
+def _first_error(demand: Demand, room: NodeRoom) -> FitError:
     request = demand.request
     if request is not None:
         if room.closed:
@@ -97,7 +110,7 @@ def _card_error(request: PodRequest, cards: tuple[CardRoom, ...]) -> FitError | 
         return FitError("no card matches the pod's model and UUID annotations", for_want_of_room=False)
     usable = [card for card in wanted if card.usable]
     if not usable:
-        return FitError("every card is unhealthy or cordoned", for_want_of_room=False)
+        return FitError(NO_USABLE_CARD, for_want_of_room=False)
     for container in request.containers:
         subject = f"container {container.name} needs" if len(request.containers) > 1 else "needs"
         if found := _share_error(subject, container.share, usable):

@@ -17,7 +17,7 @@ from gpuslice.core.request.model import PodRequest, Share
 
 STEPS_PER_NODE = 10_000
 # These do not change what an eligible card holds. Any other field tells cards apart in the search, so it must sort.
-_IGNORED_FIELDS = {"model", "pods", "max_pods", "usable", "selected", "numa", "nvlink"}
+_IGNORED_FIELDS = {"model", "pods", "max_pods", "usable", "selected", "numa", "nvlink", "outside_mib"}
 _capacity = attrgetter(*(name for name in CardRoom._fields if name not in _IGNORED_FIELDS))
 
 # Orders the cards that a share fits; the lowest is tried first.

@@ -49,10 +49,16 @@ class NodeInfo:
     taints: tuple[Taint, ...] = ()
     # Its kubelet is older than 1.31; see `IN_INIT`.
     checks_init_containers: bool = False
+    # Each cordon annotation that the node has, with the UUIDs and indexes that it lists.
+    cordons: tuple[tuple[str, frozenset[str]], ...] = ()
 
     @property
     def cards(self) -> tuple[Card, ...]:
         return self.offer.inventory.cards if self.offer else ()
+
+    def cordoned_by(self, *cards: Card) -> list[str]:
+        """The annotations that list any of these cards."""
+        return [key for key, entries in self.cordons if any(entries & card.known_as for card in cards)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +113,8 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         offer, problem = plugin.read_offer(node), ""
     except FormatError as error:
         offer, problem = None, str(error)
-    cordons = set(comma_list(annotations_of(node).get(names.CORDONED_GPUS)))
+    annotations = annotations_of(node)
+    cordons = tuple((key, frozenset(comma_list(annotations[key]))) for key in names.CORDONS if key in annotations)
     cards = offer.inventory.cards if offer else ()
     taints = [Taint(t["key"], t.get("value", ""), t["effect"]) for t in sequence(spec, "taints")]
     if spec.get("unschedulable"):
@@ -119,7 +126,8 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         uid=metadata.get("uid", ""),
         offer=offer,
         problem=problem,
-        cordoned=frozenset(card.uuid for card in cards if cordons and cordons & card.known_as),
+        cordoned=frozenset(card.uuid for _, entries in cordons for card in cards if entries & card.known_as),
+        cordons=cordons,
         cpu_milli=scaled(str(allocatable.get("cpu", 0)), 1000),
         memory_bytes=scaled(str(allocatable.get("memory", 0))),
         resources={_shared_text(k): scaled(str(v)) for k, v in allocatable.items() if k not in ("cpu", "memory")},

@@ -96,11 +96,13 @@ class NodeState:
         positions = {each.index: position for position, each in enumerate(self.info.cards)} if card.nvlink else {}
         memory, cores, pods = self._card_use.get(card.uuid, _UNUSED)
         size = max(0, card.memory_mib - self._settings.headroom_mib)
+        # The headroom is there to be used by others, so outside use fills it first.
+        outside = min(size, max(0, card.outside_mib - self._settings.headroom_mib))
         max_pods = self._settings.max_pods_per_gpu
         room = self._card_rooms[card.uuid] = CardRoom(
             model=card.model,
             size_mib=size,
-            free_mib=size - memory,
+            free_mib=size - memory - outside,
             free_cores=ALL_CORES - cores,
             pods=pods,
             max_pods=max_pods if card.max_pods is None else min(max_pods, card.max_pods),
@@ -108,6 +110,7 @@ class NodeState:
             numa=card.numa,
             nvlink=tuple(positions[index] for index in card.nvlink if index in positions),
             mig=card.mig,
+            outside_mib=outside,
         )
         return room
 

@@ -36,6 +36,12 @@ class CardRoom(NamedTuple):
     nvlink: tuple[int, ...] = ()
     # A MIG instance, which one container takes whole.
     mig: bool = False
+    # What outside use takes off `free_mib`.
+    outside_mib: int = 0
+
+    @property
+    def granted_mib(self) -> int:
+        return self.size_mib - self.free_mib - self.outside_mib
 
     @property
     def takes_pods(self) -> bool:
@@ -75,6 +81,10 @@ class NodeRoom:
         """Whether the pod's CPU and memory requests fit, for nodes that kube-scheduler has not filtered."""
         cpu_fits = not demand.cpu_milli or demand.cpu_milli <= self.free_cpu_milli
         return cpu_fits and (not demand.memory_bytes or demand.memory_bytes <= self.free_memory_bytes)
+
+    def without_outside_use(self) -> "NodeRoom":
+        cards = (card._replace(free_mib=card.free_mib + card.outside_mib, outside_mib=0) for card in self.cards)
+        return replace(self, cards=tuple(cards))
 
     def after(self, demand: Demand, assignment: Assignment) -> "NodeRoom":
         taken = taken_per_card(demand.request, assignment, self.cards) if demand.request else {}

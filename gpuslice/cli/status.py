@@ -65,7 +65,11 @@ def _show_node(page: Page, node: Json) -> None:
         if not card["healthy"]:
             page.paragraph(card["reason"] or "no reason is given", styled("     unhealthy: ", "red"))
         if card["cordoned"]:
-            page.line(styled("     cordoned: ", "yellow"), "it takes no new pod")
+            cordon = f"it takes no new pod while it is in the node annotation {' or '.join(card['cordonedBy'])}"
+            page.paragraph(cordon, styled("     cordoned: ", "yellow"))
+        if card["outsideMiB"]:
+            use = f"processes with no share use {card['outsideMiB']} MiB, which leaves {card['freeMiB']} MiB free"
+            page.paragraph(use, styled("     outside use: ", "yellow"))
         _show_tenants(page, card["tenants"])
     for card in node["notOffered"]:
         index = "?" if card["index"] is None else str(card["index"])
@@ -76,7 +80,8 @@ def _show_node(page: Page, node: Json) -> None:
 
 def _card_row(page: Page, card: Json) -> list[Piece]:
     granted, size = card["grantedMiB"], card["memoryMiB"]
-    colour = "red" if granted > size or not card["healthy"] else "yellow" if card["cordoned"] else "green"
+    limited = card["cordoned"] or card["outsideMiB"]
+    colour = "red" if granted > size or not card["healthy"] else "yellow" if limited else "green"
     memory = f"{granted:>{len(str(size))}}/{size} MiB" + (", overbooked" if granted > size else "")
     cores = f"{card['grantedCores']:>3}/100 cores"
     return [

@@ -34,6 +34,8 @@ class Card:
     # For a MIG instance, the UUID and the index of the card that it is part of.
     parent: str = ""
     parent_index: int | None = None
+    # Outside use: memory that processes with no share of the card have lastingly taken, rounded up.
+    outside_mib: int = 0
 
     @property
     def mig(self) -> bool:
@@ -119,7 +121,7 @@ def check_cards(cards: Sequence[Card]) -> None:
 
 def _encode_card(card: Card) -> Json:
     optional = {"reason": card.reason, "numa": card.numa, "nvlink": card.nvlink, "maxPods": card.max_pods}
-    optional |= {"parent": card.parent, "parentIndex": card.parent_index}
+    optional |= {"parent": card.parent, "parentIndex": card.parent_index, "outsideMiB": card.outside_mib or None}
     return {
         "uuid": card.uuid,
         "index": card.index,
@@ -143,4 +145,5 @@ def _decode_card(value: Json) -> Card:
         max_pods=take(value, "maxPods", int) if "maxPods" in value else None,
         parent=take(value, "parent", str, ""),
         parent_index=take(value, "parentIndex", int) if "parentIndex" in value else None,
+        outside_mib=take(value, "outsideMiB", int, 0),
     )

@@ -10,6 +10,8 @@ TOTAL_MEMORY = PREFIX + "total-memory"
 ALLOCATION = PREFIX + "allocation"
 INVENTORY = PREFIX + "inventory"
 CORDONED_GPUS = PREFIX + "cordoned-gpus"
+# The node annotations that cordon cards, under any device plugin.
+CORDONS = (CORDONED_GPUS, "hami.io/device-cordon")
 # Changing it makes kube-scheduler retry a pod, and voids any Binding made for an older version of that pod.
 NUDGE = PREFIX + "nudge"
 SETTINGS_DIGEST = PREFIX + "settings-digest"

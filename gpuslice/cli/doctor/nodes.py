@@ -6,17 +6,17 @@ from dataclasses import replace
 from allocator.state.backend import Offer
 from allocator.state.info import NodeInfo
 from allocator.state.node_state import NodeState
-from allocator.state.room import NodeRoom
+from allocator.state.room import CardRoom, NodeRoom
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.cli.inspection.leftovers import gpu_plugin_resources
 from gpuslice.cli.inspection.terminal import sentence
 from gpuslice.core import names
 from gpuslice.core.errors import listed
-from gpuslice.core.rawjson import annotations_of, comma_list
+from gpuslice.core.inventory import Card
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import Settings
-from gpuslice.kube.paths import NODES, object_path
+from gpuslice.kube.paths import object_path
 
 _OWNED_BY_ANOTHER = "advertised by another device plugin"
 _WARNING_CODES = {
@@ -37,11 +37,6 @@ _STOP_OTHER_PLUGIN = (
 
 async def check_nodes(survey: ClusterState) -> AsyncIterator[Diagnosis]:
     ledger, settings = survey.ledger, survey.settings
-    cordons = {
-        node["metadata"]["name"]: comma_list(annotations_of(node).get(names.CORDONED_GPUS))
-        async for page in survey.kube.pages(NODES)
-        for node in page["items"]
-    }
     validating = {
         pod["spec"].get("nodeName")
         for pod in survey.live_pods()
@@ -53,7 +48,7 @@ async def check_nodes(survey: ClusterState) -> AsyncIterator[Diagnosis]:
             for diagnosis in (
                 *_other_plugins(node.info, offer, settings),
                 *(_from_warning(warning, node.info) for warning in offer.inventory.warnings),
-                *_cards(node.info, offer, cordons.get(name, ())),
+                *_cards(node.info, offer),
                 *_tenants(node, room),
                 *(_stuck_validator(node.info) if name in validating else ()),
             ):
@@ -109,7 +104,7 @@ def _from_warning(warning: str, node: NodeInfo) -> Diagnosis:
     return Diagnosis(code, sentence(problem), sentence(fix or _READ_LOG), only_a_warning=still_serves)
 
 
-def _cards(node: NodeInfo, offer: Offer, cordons: tuple[str, ...]) -> Iterator[Diagnosis]:
+def _cards(node: NodeInfo, offer: Offer) -> Iterator[Diagnosis]:
     for card in node.cards:
         if not card.healthy:
             problem = f"Card {card.index} is unhealthy and takes no new pod: {card.reason or 'no reason is given'}."
@@ -126,10 +121,11 @@ def _cards(node: NodeInfo, offer: Offer, cordons: tuple[str, ...]) -> Iterator[D
 
     present = {text for card in node.cards for text in card.known_as}
     present.update(text for card in offer.inventory.skipped for text in (card.uuid, str(card.index)))
-    if unknown := [cordon for cordon in cordons if cordon not in present]:
-        problem = f"The annotation {names.CORDONED_GPUS} names {listed(unknown)}, which is no card of the node."
-        fix = "Write UUIDs or indexes from `gpuslice status`, separated by commas."
-        yield Diagnosis("cordon-unknown", problem, fix, only_a_warning=True)
+    for key, entries in node.cordons:
+        if unknown := sorted(entries - present):
+            problem = f"The annotation {key} names {listed(unknown)}, which is no card of the node."
+            fix = "Write UUIDs or indexes from `gpuslice status`, separated by commas."
+            yield Diagnosis("cordon-unknown", problem, fix, only_a_warning=True)
 
 
 def _tenants(node: NodeState, room: NodeRoom) -> Iterator[Diagnosis]:
@@ -138,8 +134,23 @@ def _tenants(node: NodeState, room: NodeRoom) -> Iterator[Diagnosis]:
         cause, _, fix = node.why_closed(for_operator=True).partition("; ")
         yield Diagnosis("node-closed", f"The node takes no new GPU pod: {cause}.", sentence(fix or _READ_LOG))
     for card, left in zip(node.info.cards, room.cards, strict=True):
-        if left.free_mib < 0 or left.free_cores < 0:
-            excess = f"{-left.free_mib} MiB" if left.free_mib < 0 else f"{-left.free_cores} cores"
+        if left.outside_mib:
+            yield _outside_use(card, left)
+        if (over := left.granted_mib - left.size_mib) > 0 or left.free_cores < 0:
+            excess = f"{over} MiB" if over > 0 else f"{-left.free_cores} cores"
             problem = f"Card {card.index} has {excess} more granted than it offers."
             fix = "If headroomMiB was raised, wait for pods to end. Otherwise delete one; `gpuslice status` lists them."
             yield Diagnosis("card-overbooked", problem, fix)
+
+
+def _outside_use(card: Card, left: CardRoom) -> Diagnosis:
+    squeezed = left.free_mib < 0
+    effect = f"so {left.free_mib} MiB is free, and no pod can have the whole card"
+    if squeezed:
+        effect = f"so its pods may not get {min(-left.free_mib, left.granted_mib)} MiB of what they were granted"
+    problem = f"Processes with no share use {card.outside_mib} MiB of card {card.index}, {effect}."
+    fix = (
+        "Find them with `nvidia-smi` there, and stop them or give their pods a share. "
+        f"If every card needs that much set aside, set headroomMiB to {card.outside_mib}."
+    )
+    return Diagnosis("outside-use", problem, fix, only_a_warning=True)

@@ -36,7 +36,7 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
         if info.offer is None and not info.problem and not tenants:
             continue
         cards = [
-            _card(card, left, card.uuid in info.cordoned, tenants.pop(card.uuid, []))
+            _card(card, left, info.cordoned_by(card), tenants.pop(card.uuid, []))
             for card, left in zip(info.cards, room.cards, strict=True)
         ]
         not_offered = [
@@ -99,18 +99,21 @@ def waiting_reports(ledger: Ledger, unbound: list[Pod], namespace: str | None) -
             }
 
 
-def _card(card: Card, left: CardRoom, cordoned: bool, tenants: list[Json]) -> Json:
+def _card(card: Card, left: CardRoom, cordoned_by: list[str], tenants: list[Json]) -> Json:
     return {
         "uuid": card.uuid,
         "index": card.index,
         "model": card.model,
         "memoryMiB": left.size_mib,
-        "grantedMiB": left.size_mib - left.free_mib,
+        "grantedMiB": left.granted_mib,
+        "outsideMiB": card.outside_mib,
+        "freeMiB": max(0, left.free_mib),
         "grantedCores": ALL_CORES - left.free_cores,
         "pods": left.pods,
         "healthy": card.healthy,
         "reason": card.reason,
-        "cordoned": cordoned,
+        "cordoned": bool(cordoned_by),
+        "cordonedBy": cordoned_by,
         "tenants": tenants,
     }
 

@@ -55,7 +55,8 @@ def result_without_a_pod(node: NodeInfo, room: NodeRoom) -> NodeResult | None:
     if not any(card.healthy for card in node.cards):
         return failure("no card is healthy", node.cards[0].reason)
     if not any(card.usable for card in room.cards):
-        return NodeResult("skipped", "its healthy cards are cordoned", f"Take one out of {names.CORDONED_GPUS}.")
+        keys = " and ".join(node.cordoned_by(*(card for card in node.cards if card.healthy)))
+        return NodeResult("skipped", "its healthy cards are cordoned", f"Take one out of {keys}.")
     mib = trial_mib(room, enforced_on(node))
     if not any(card.takes_pods and card.free_mib >= mib for card in room.cards):
         return NodeResult("skipped", f"no card has room for a pod of {mib} MiB", "Verify it again when one has.")

@@ -37,11 +37,11 @@ def test_hamis_three_encodings_give_the_same_cards(text):
     )
 
 
-def test_hamis_cordon_mig_mode_and_renamed_count_are_honoured():
+def test_hamis_mig_mode_and_renamed_count_are_honoured():
     text = "GPU-a,10,15360,100,T4,0,true,0,hami-core:GPU-m,7,40960,100,A100,0,true,1,mig:"
-    node = node_with({HAMI_REGISTER: text, "hami.io/device-cordon": "GPU-x, GPU-a"})
+    node = node_with({HAMI_REGISTER: text})
     offer = plugin("hami", count="example.com/gpu").read_offer(node)
-    assert [(card.uuid, card.healthy) for card in offer.inventory.cards] == [("GPU-a", False)]
+    assert [(card.uuid, card.healthy) for card in offer.inventory.cards] == [("GPU-a", True)]
     assert [card.uuid for card in offer.inventory.skipped] == ["GPU-m"]
     assert offer.trigger == "example.com/gpu"
 

@@ -393,6 +393,29 @@ def test_cards_that_are_out_of_use(changes):
     assert (found["node-warning"]["nodes"], found["node-warning"]["severity"]) == (["blind"], "problem")
 
 
+def test_hamis_cordon_is_no_fault_unless_it_names_no_card(changes):
+    uuid = simulated_cards("moved", [16384])[0].uuid
+    changes.add_nodes(gpu_node("moved", annotations={"hami.io/device-cordon": f"{uuid},GPU-typo"}))
+    finding(changes, "cordon-unknown", "hami.io/device-cordon names GPU-typo, which")
+    text = " ".join(run(changes.cluster.kubeconfig, "status").stdout.split())
+    assert "cordoned: it takes no new pod while it is in the node annotation hami.io/device-cordon" in text
+
+
+def test_outside_use_is_not_mistaken_for_overbooking(changes):
+    changes.cluster.create(gpu_pod("tenant", 10000))
+    changes.cluster.wait_running("tenant")
+    cards = [replace(card, outside_mib=8192) for card in simulated_cards("gpu-1", [16384] * 2)]
+    inventory = Node("gpu-1", cards).manifest()["metadata"]["annotations"]
+    changes.edit(node_path("gpu-1"), lambda node: node["metadata"]["annotations"].update(inventory))
+    assert finding(changes, "outside-use", "may not get 1808 MiB")["severity"] == "warning"
+    finding(changes, "outside-use", "so 8192 MiB is free")
+    (node,) = run_json(changes.cluster.kubeconfig, "status")["nodes"]
+    figures = {(card["grantedMiB"], card["outsideMiB"], card["freeMiB"]) for card in node["cards"]}
+    assert figures == {(10000, 8192, 0), (0, 8192, 8192)}
+    text = run(changes.cluster.kubeconfig, "status").stdout
+    assert "outside use: processes with no share use 8192 MiB" in text and "overbooked" not in text
+
+
 def test_a_card_that_shrank_under_its_tenant(changes):
     changes.cluster.create(gpu_pod("tenant", 16000))
     changes.cluster.wait_running("tenant")
