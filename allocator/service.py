@@ -84,6 +84,7 @@ class Allocator:
             self._forget_pod(pod["metadata"]["uid"])
         else:
             self.ledger.observe_pod(pod)
+            self.view.observe_pod(pod)
 
     def _forget_pod(self, uid: str) -> None:
         self._waiting.remove(uid)

@@ -44,6 +44,9 @@ class NoCluster:
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         return None
 
+    def taints_in_the_way(self, spec: Json, request: PodRequest) -> Collection[tuple[str, str]]:
+        return ()
+
     def advertises(self, resource: str) -> bool:
         # Whether NVIDIA's own plugin runs somewhere cannot be known here, and it often does.
         return resource == WHOLE_GPU or resource in self.offered

@@ -1,25 +1,32 @@
 """The ledger as admission sees it. Answers that depend only on the nodes are kept until a node changes."""
 
 from collections.abc import Hashable
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import TypeAlias
 
 import orjson
 
 from allocator.query.never_fits import never_fits
 from allocator.query.preview import preview
+from allocator.query.taints import ExtendedResourceToleration, by_lasting_taints, fewest_to_tolerate
 from allocator.scheduling.placer import Placer
+from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import REQUIRED, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
-from gpuslice.core.objects import Object
+from gpuslice.core.objects import Object, Pod
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.request.selector import CardSelector
 
 _ANSWERS_KEPT = 512
 _LARGEST_KEY_BYTES = 4096
+_TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration, without which the pods lack a toleration"
+# The model, the size and whether it is a MIG instance, of each card of a node that a pod accepts.
+_Kind: TypeAlias = tuple[tuple[str, int, bool], ...]
 
 
 class _Hardware:
@@ -32,8 +39,11 @@ class _Hardware:
         self._nodes = [info for info in everyone if info.cards]
         self._models = {card.model for info in self._nodes for card in info.cards}
         self.resources = {name for info in everyone for name, amount in info.resources.items() if amount > 0}
+        self._pools = by_lasting_taints(self._nodes)
+        self.has_taints = any(self._pools)
         self.card_sizes = lru_cache(_ANSWERS_KEPT)(self._card_sizes)
         self.never_fits = lru_cache(_ANSWERS_KEPT)(self._never_fits)
+        self.taints_in_the_way = lru_cache(_ANSWERS_KEPT)(self._taints_in_the_way)
         self._empty_nodes = lru_cache(_ANSWERS_KEPT)(self._find_empty_nodes)
 
     def _card_sizes(self, selector: CardSelector, constraints: bytes) -> tuple[CardSize, ...]:
@@ -50,16 +60,33 @@ class _Hardware:
     def _never_fits(self, request: PodRequest, _origins: Hashable) -> NeverFits | None:
         return never_fits(request, self._empty_nodes(request.selector), self._models)
 
+    def _taints_in_the_way(self, request: PodRequest, constraints: bytes) -> tuple[tuple[str, str], ...]:
+        holds = cache(lambda kind: never_fits(request, [_empty(kind)], self._models) is None)
+        spec = orjson.loads(constraints)
+        taints = fewest_to_tolerate(spec, self._pools, lambda info: holds(self._kind(info, request.selector)))
+        return tuple((taint.key, taint.effect) for taint in taints)
+
     def _find_empty_nodes(self, selector: CardSelector) -> list[tuple[CardRoom, ...]]:
-        kinds = {
-            tuple(
-                (c.model, max(0, c.memory_mib - self._headroom), c.mig)
-                for c in info.cards
-                if selector.accepts(c.uuid, c.model, c.mig)
-            )
-            for info in self._nodes
-        }
-        return [tuple(CardRoom(model, size, size, mig=mig) for model, size, mig in kind) for kind in kinds]
+        return [*map(_empty, {self._kind(info, selector) for info in self._nodes})]
+
+    def _kind(self, node: NodeInfo, selector: CardSelector) -> _Kind:
+        return tuple(
+            (c.model, max(0, c.memory_mib - self._headroom), c.mig)
+            for c in node.cards
+            if selector.accepts(c.uuid, c.model, c.mig)
+        )
+
+
+def _empty(kind: _Kind) -> tuple[CardRoom, ...]:
+    return tuple(CardRoom(model, size, size, mig=mig) for model, size, mig in kind)
+
+
+def _node_constraints(spec: Json) -> Json:
+    return {
+        "nodeName": spec.get("nodeName"),
+        "nodeSelector": spec.get("nodeSelector"),
+        "affinity": {"nodeAffinity": {REQUIRED: mapping(spec, "affinity", "nodeAffinity", REQUIRED)}},
+    }
 
 
 class LedgerView:
@@ -72,6 +99,10 @@ class LedgerView:
         self._priority_classes: dict[str, Json] = {}
         self._device_classes: dict[str, Object] = {}
         self._classes_by_resource: dict[str, str] = {}
+        self._tolerating = ExtendedResourceToleration()
+
+    def observe_pod(self, pod: Pod) -> None:
+        self._tolerating.observe_pod(pod)
 
     def observe_priority_class(self, priority_class: Json) -> None:
         self._priority_classes[priority_class["metadata"]["uid"]] = priority_class
@@ -95,17 +126,22 @@ class LedgerView:
         return sizes[-1].memory_mib if sizes else None
 
     def card_sizes(self, spec: Json, request: PodRequest) -> tuple[CardSize, ...]:
-        constraints = {
-            "nodeName": spec.get("nodeName"),
-            "nodeSelector": spec.get("nodeSelector"),
-            "affinity": {"nodeAffinity": {REQUIRED: mapping(spec, "affinity", "nodeAffinity", REQUIRED)}},
-        }
-        key, find = orjson.dumps(constraints), self._current().card_sizes
+        key, find = orjson.dumps(_node_constraints(spec)), self._current().card_sizes
         return (find if len(key) <= _LARGEST_KEY_BYTES else find.__wrapped__)(request.selector, key)
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         # Equal requests can be written in different fields, and the answer names the field.
         return self._current().never_fits(request, tuple(container.origin for container in request.containers))
+
+    def taints_in_the_way(self, spec: Json, request: PodRequest) -> tuple[tuple[str, str], ...]:
+        if not self._current().has_taints:
+            return ()
+        return self._barring(self._tolerating.applied(spec, request, self._ledger.settings), request)
+
+    def _barring(self, spec: Json, request: PodRequest) -> tuple[tuple[str, str], ...]:
+        key = orjson.dumps({**_node_constraints(spec), "tolerations": spec.get("tolerations")})
+        find = self._current().taints_in_the_way
+        return (find if len(key) <= _LARGEST_KEY_BYTES else find.__wrapped__)(request, key)
 
     def advertises(self, resource: str) -> bool:
         return resource in self._current().resources
@@ -114,7 +150,11 @@ class LedgerView:
         wanted = spec.get("priorityClassName")
         classes = self._priority_classes.values()
         chosen = (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault")))
-        return preview(self._ledger, self._placer, spec, request, replicas, next(chosen, {}), turnover)
+        admitted = self._tolerating.applied(spec, request, self._ledger.settings)
+        found = preview(self._ledger, self._placer, admitted, request, replicas, next(chosen, {}), turnover)
+        if found.node and self._tolerating.enabled is None and self._barring(spec, request):
+            return replace(found, not_considered=(*found.not_considered, _TOLERATION_ASSUMED))
+        return found
 
     def _current(self) -> _Hardware:
         if self._hardware.version != self._ledger.nodes_version:

@@ -81,6 +81,9 @@ class ClusterView(Protocol):
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         """Why no node could hold the request even if empty. None if one could, or if no GPU node is known."""
 
+    def taints_in_the_way(self, spec: Json, request: PodRequest) -> Collection[tuple[str, str]]:
+        """The key and effect of each taint to tolerate, if taints keep the pod off every node that could hold it."""
+
     def advertises(self, resource: str) -> bool:
         """Whether any node has some of this resource."""
 

@@ -23,6 +23,7 @@ from webhook.validation.pod_groups import pod_group_warnings
 from webhook.validation.resource_names import check_unserved_names
 from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
 from webhook.validation.shape import annotation_shape_problems, shape_problems
+from webhook.validation.tolerations import toleration_warnings
 from webhook.validation.visible_devices import check_visible_devices
 from webhook.validation.warnings import annotations_without_a_share, tiny_shares
 
@@ -63,6 +64,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
         if reading.request is not None:
             _check_fit(template, reading.request, context, outcome)
             outcome.warnings += tiny_shares(reading.request)
+            outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
         _check_own_resources(template, with_gpu, without_gpu, settings, outcome)
         check_unserved_names(template, containers, context, outcome, asks_us=bool(with_gpu))
         check_visible_devices(template, with_gpu, without_gpu, namespace, settings, outcome)
