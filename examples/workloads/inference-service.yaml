@@ -9,6 +9,8 @@ spec:
     model:
       modelFormat: {name: huggingface}
       storageUri: s3://models/classifier
+      # Otherwise it may start vLLM, which sizes itself by the whole card.
+      args: [--backend=huggingface]
       resources:
         limits:
           # Without the count, KServe would start the server's CPU image.

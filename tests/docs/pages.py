@@ -6,9 +6,13 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
+from gpuslice.sandbox.nodes import Node, simulated_cards
+
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+# Every example fits on these.
+NODES = ["gpu-1=2x81920", Node("gpu-2", simulated_cards("gpu-2", [23034], "NVIDIA L4"))]
 
 
 def elements(page, *types):
@@ -27,3 +31,8 @@ def table_rows(page, first_heading):
         headings, *rows = ([cell[0].content for cell in row] for row in table.walk() if row.type == "tr")
         if headings[0] == first_heading:
             yield from (dict(zip(headings, row, strict=True)) for row in rows)
+
+
+def blocks(page, language):
+    """The text of each code block in this language."""
+    return [block.content for block in elements(page, "fence") if block.info == language]

@@ -8,7 +8,7 @@ import yaml
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.errors import Refused
 from tests.cluster import IMAGE, wait_for
-from tests.docs.pages import PAGES, ROOT, elements
+from tests.docs.pages import NODES, PAGES, ROOT, blocks
 from webhook.templates.kinds import templates_in, workload_kind
 
 NAMESPACE = "restricted-examples"
@@ -17,10 +17,10 @@ NAMESPACE = "restricted-examples"
 def manifests():
     """Every object that is or makes a pod."""
     texts = [(file, file.read_text()) for file in sorted((ROOT / "examples").rglob("*.y*ml"))]
-    texts += [(page, block.content) for page in PAGES for block in elements(page, "fence") if block.info == "yaml"]
+    texts += [(page, text) for page in PAGES for text in blocks(page, "yaml")]
     for file, text in texts:
         for obj in yaml.safe_load_all(text):
-            if "apiVersion" in obj and obj["kind"] != "ResourceQuota":
+            if "apiVersion" in obj and obj["kind"] not in ("ResourceQuota", "Application"):
                 yield pytest.param(obj, id=f"{file.relative_to(ROOT)}:{obj['metadata']['name']}")
 
 
@@ -38,8 +38,7 @@ def pod_of(obj):
 
 @pytest.fixture(scope="module")
 def restricted(use_cluster):
-    # Large enough for every example, so that only Pod Security can refuse one.
-    cluster = use_cluster(nodes=["gpu-1=2x81920"])
+    cluster = use_cluster(nodes=NODES)
     labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
     cluster.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}})
     wait_for(lambda: cluster.api.find(f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/default"), "a service account")

@@ -25,6 +25,7 @@ from webhook.validation.scheduler_name import foreign_scheduler_problems, ignore
 from webhook.validation.shape import annotation_shape_problems, shape_problems
 from webhook.validation.tolerations import toleration_warnings
 from webhook.validation.visible_devices import check_visible_devices
+from webhook.validation.vllm import vllm_warnings
 from webhook.validation.warnings import annotations_without_a_share, tiny_shares
 
 
@@ -64,6 +65,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
         if reading.request is not None:
             _check_fit(template, reading.request, context, outcome)
             outcome.warnings += tiny_shares(reading.request)
+            outcome.warnings += vllm_warnings(template, reading.request, context)
             outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
         _check_own_resources(template, with_gpu, without_gpu, settings, outcome)
         check_unserved_names(template, containers, context, outcome, asks_us=bool(with_gpu))
