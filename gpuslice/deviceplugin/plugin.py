@@ -26,6 +26,7 @@ from gpuslice.deviceplugin.kubelet.slots import slot_count
 from gpuslice.deviceplugin.pods import NodePods
 from gpuslice.deviceplugin.publisher import Publisher
 from gpuslice.deviceplugin.service import PluginService
+from gpuslice.deviceplugin.usage.outside import OutsideUse
 from gpuslice.deviceplugin.usage.reporter import Reporter
 from gpuslice.kube.client import Kube
 
@@ -48,6 +49,7 @@ class Plugin:
         self._publisher = Publisher(kube, node_name)
         self._reporter = Reporter(kube, lambda: self._publisher.subject, settings.plugin.overuse)
         self._tracker = CardTracker(settings.plugin)
+        self._outside_use = OutsideUse(settings)
         self._slices = ResourceSlices(kube, node_name)
         self._delivery = Delivery(
             kube,
@@ -110,9 +112,8 @@ class Plugin:
             problem = await self._load_nvml(setup, stop)
             survey = NodeProbe(problem=problem) if problem else await prober.survey()
             self._tracker.update(survey, time.monotonic())
-            self._inventory = await self._enforcer.review(
-                self._take_stock(setup, survey), survey, self._checkpoint()[0]
-            )
+            inventory = await self._enforcer.review(self._take_stock(setup, survey), survey, self._checkpoint()[0])
+            self._inventory = self._outside_use.review(inventory, survey, self._pods.current(), time.monotonic())
             self._surveyed.set()
             self._publish()
             self._reporter.cards(self._inventory, survey)

@@ -1,6 +1,6 @@
 """Watches the pods bound to this node, and keeps the fields that the plugin needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from gpuslice.core import names
@@ -42,6 +42,8 @@ class Pod:
     # Container names by the runtime's ID.
     container_ids: Mapping[str, str] = field(default_factory=dict)
     runtime_class: str = ""
+    # Those that any of its containers has a limit above zero for.
+    resources: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, pod: Object) -> "Pod":
@@ -68,6 +70,7 @@ class Pod:
             finished=is_finished(pod),
             terminating="deletionTimestamp" in metadata,
             runtime_class=spec.get("runtimeClassName") or "",
+            resources=frozenset(name for c in containers_of(spec) for name, n in c.limits.items() if str(n) != "0"),
             record=record,
             record_problem=problem,
             held=held,
@@ -102,6 +105,10 @@ class NodePods:
         """Lists the node's pods from the API server. Unlike `watched`, the result never lags behind kubelet."""
         listed = await self._kube.get(PODS, self._on_this_node, timeout=_LIST_SECONDS)
         return {pod.uid: pod for pod in map(Pod.read, listed.get("items") or ())}
+
+    def current(self) -> Collection[Pod] | None:
+        """The watched pods, or None while the watch does not work."""
+        return self.watched.values() if self.reflector.synced.is_set() and not self.reflector.lag_seconds else None
 
     def await_kubelet(self) -> bool:
         """Whether a GPU pod is bound here and not admitted yet."""

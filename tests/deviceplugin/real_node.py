@@ -18,7 +18,12 @@ from tests.cluster import container, gpu_pod, wait_for
 NAME = "real-1"
 CARD_MIB = 16384
 NODES = (f"{NAME}=4x{CARD_MIB}",)
-PLUGIN = {"probeSeconds": 0.2, "xidRecoverySeconds": 2, "overuse": {"evict": True, "graceSeconds": 2}}
+PLUGIN = {
+    "probeSeconds": 0.2,
+    "xidRecoverySeconds": 2,
+    "overuse": {"evict": True, "graceSeconds": 2},
+    "outsideUse": {"seconds": 1},
+}
 
 PRINT = f"echo ${names.GPUS_ENV} ${names.MEMORY_ENV} $(ls /dev/nvidia[0-9]* 2>/dev/null)"
 STAY = "trap exit TERM; sleep 3600 & wait"

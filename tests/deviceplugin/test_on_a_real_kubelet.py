@@ -200,6 +200,29 @@ def test_overuse_is_measured_reported_and_evicted(node):
     wait_for(lambda: node.metric("gpuslice_container_memory_used_bytes", pod="greedy") is None, "its series to go")
 
 
+def test_lasting_outside_use_is_taken_off_a_cards_room_and_given_back(node):
+    card = node.uuids[0]
+    node.cluster.create(printing_pod("tenant", 2000, **on_card(card)))
+    with node.nvml.change() as cards:
+        cards[0].processes = {node.pid("tenant"): 2000, 1: 12000}
+        # Memory that NVML lists under no process, or under one that the node lacks. Then a display server.
+        cards[1].processes, cards[2].processes = {0: 8000, 2**22 + 1: 8000}, {1: 300}
+    try:
+        node.wait_inventory(lambda found: [c.outside_mib for c in found.cards] == [12032, 16128, 0, 0], "show the use")
+        node.cluster.create(printing_pod("kept-off", 4000, **on_card(card)))
+        assert "2352 MiB (it would fit but for GPU memory in use outside" in node.cluster.wait_unschedulable("kept-off")
+        node.cluster.create_all(printing_pod(f"whole-{n}", {"nvidia.com/gpucores": 100}) for n in range(2))
+        whole = {node.cluster.wait_placed(f"whole-{n}").containers["main"][0].uuid for n in range(2)}
+        assert whole == set(node.uuids[2:])
+    finally:
+        with node.nvml.change() as cards:
+            for each in cards:
+                each.processes = {}
+    node.wait_inventory(lambda found: not any(c.outside_mib for c in found.cards), "give it back")
+    node.assert_each_container_got_its_record("kept-off")
+    assert "deletionTimestamp" not in node.cluster.pod("tenant")["metadata"]
+
+
 def test_a_stopping_plugin_closes_the_node_first_and_still_serves_a_pod_on_its_way(node):
     uid = node.unplaceable("on-its-way", 100)
     # A stopped kubelet keeps the pod on its way for as long as the test needs.

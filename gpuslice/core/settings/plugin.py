@@ -17,6 +17,15 @@ class OveruseSettings(Section):
     grace_seconds: float = Field(default=120, ge=0, allow_inf_nan=False)
 
 
+class OutsideUseSettings(Section):
+    """When memory that no pod with a share holds is taken off a card's room."""
+
+    # Up to this much is ignored, so that a display server or a monitor keeps no whole-card pod waiting.
+    tolerance_mib: int = Field(default=512, ge=0)
+    # How long use must last before it counts, and be gone before it is given back.
+    seconds: float = Field(default=30, ge=0, le=3600)
+
+
 class PluginSettings(Section):
     pass_cards_by: Literal["auto", "direct", "envvar", "volume-mounts", "cdi"] = "auto"
     # Where the node keeps NVIDIA's driver, if not in one of the usual places.
@@ -32,6 +41,7 @@ class PluginSettings(Section):
     # The size of a card whose memory NVML cannot report, such as one that shares the system's.
     fallback_memory_mib: int | None = Field(default=None, ge=1, le=2**24)
     overuse: OveruseSettings = OveruseSettings()
+    outside_use: OutsideUseSettings = OutsideUseSettings()
     # The parts of its share that a container is held to.
     enforce: tuple[Literal["memory", "compute"], ...] = ()
     # With `compute`, holds a container to its cores even while the rest of the card is idle.

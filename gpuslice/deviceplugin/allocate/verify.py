@@ -34,7 +34,10 @@ def recorded_grants(pod: Pod, container: str) -> tuple[Grant, ...]:
 
 
 def check_room(pod: Pod, admitted: Iterable[Pod], inventory: Inventory) -> None:
-    """Refuses a pod whose cards are missing, unhealthy or full."""
+    """Refuses a pod whose cards are missing, unhealthy or full.
+
+    Outside use does not count. It may have begun since the pod was bound, and may end, while a refusal is final.
+    """
     cards = {card.uuid: card for card in inventory.cards}
     skipped = {card.uuid: card.reason for card in inventory.skipped}
     # Only admitted pods count, so a false record fails its own pod and not an earlier one.

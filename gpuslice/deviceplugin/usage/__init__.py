@@ -1,1 +1,1 @@
-"""Measures each container's GPU memory, and reports those that exceed their share."""
+"""Measures each container's GPU memory, reports those that exceed their share, and finds use by others."""

@@ -51,6 +51,18 @@ def processes_by_container(
     return found
 
 
+def pods_by_process(
+    pids: Iterable[int], pods: Collection[Pod], cgroup: Callable[[int], str] = cgroup_of
+) -> dict[int, Pod | None]:
+    """Finds each process's pod, or None if it is in no known one. Leaves out those whose cgroup cannot be read."""
+    by_uid, owners = {pod.uid: pod for pod in pods}, _owners(pods)
+    return {
+        pid: by_uid[owner[0]] if (owner := _owner(path, owners)) else _pod_in(path, by_uid)
+        for pid in pids
+        if (path := cgroup(pid))
+    }
+
+
 def measure(
     processes: Mapping[str, Mapping[int, int]], pods: Collection[Pod], cgroup: Callable[[int], str] = cgroup_of
 ) -> Usage:
@@ -73,10 +85,14 @@ def measure(
             if owner := _owner(path, owners):
                 used[*owner, uuid] += amount
             # Otherwise it may be in a container so new that its pod's status does not name it yet.
-            elif not any(uid.replace("_", "-") in by_uid for uid in _POD_UID.findall(path)):
+            elif _pod_in(path, by_uid) is None:
                 outside[uuid][pid] = amount
     uses = [Use(by_uid[key[0]], key[1], key[2], used[key], granted.get(key, 0)) for key in {**granted, **used}]
     return Usage(uses, outside)
+
+
+def _pod_in(cgroup: str, by_uid: Mapping[str, Pod]) -> Pod | None:
+    return next(filter(None, (by_uid.get(uid.replace("_", "-")) for uid in _POD_UID.findall(cgroup))), None)
 
 
 def _owners(pods: Collection[Pod]) -> dict[str, tuple[str, str]]:

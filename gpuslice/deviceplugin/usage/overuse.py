@@ -88,6 +88,6 @@ def describe_use(use: Use) -> str:
 def describe_outside(uuid: str, processes: Mapping[int, int]) -> str:
     return (
         f"{math.ceil(sum(processes.values()) / MIB)} MiB of card {uuid} is in use outside Kubernetes "
-        f"(process IDs {', '.join(map(str, sorted(processes)[:10]))}) and still counts as free; "
-        "stop those processes, cordon the card or raise headroomMiB"
+        f"(process IDs {', '.join(map(str, sorted(processes)[:10]))}); "
+        "if that lasts and exceeds plugin.outsideUse.toleranceMiB, pods are not granted it until those processes stop"
     )

@@ -59,7 +59,7 @@ class StandInCard:
     remap_failed: bool = False
     # Calls about this card block until it is cleared.
     hangs: bool = False
-    # MiB by process ID, as the node numbers processes.
+    # MiB by process ID, as the node numbers processes. ID 0 is in use and not listed, as from another PID namespace.
     processes: dict[int, int] = field(default_factory=dict)
     # Append to raise one.
     xids: list[int] = field(default_factory=list)

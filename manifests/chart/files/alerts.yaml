@@ -176,5 +176,5 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Processes in no pod use {{ $value | humanize1024 }}B of card {{ $labels.uuid }} on {{ $labels.node }}."
-          description: gpuslice still grants that memory. Find them with `nvidia-smi` and stop them, cordon the card, or raise headroomMiB.
+          description: Pods that already share the card may run out, and new ones have less room. Find the processes with `nvidia-smi` and stop them.
           runbook: docs/troubleshooting.md#a-container-runs-out-of-gpu-memory

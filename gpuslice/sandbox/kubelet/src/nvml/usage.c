@@ -73,7 +73,7 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Handle h, unsigned *count, Process *
     u64 key = device_key(c, mig);
     *count = 0;
     for (Declared *p = s.process; p < s.process + s.processes; p++)
-        if (p->card == at && (!mig || p->gpu_instance == mig->gpu_instance) && ++*count <= room)
+        if (p->pid && p->card == at && (!mig || p->gpu_instance == mig->gpu_instance) && ++*count <= room)
             processes[*count - 1] = process_on(&s, at, p->pid, p->bytes, 0, p->gpu_instance);
     if (open_ledger()) {
         lock_ledger();
