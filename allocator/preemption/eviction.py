@@ -18,6 +18,19 @@ from gpuslice.kube.paths import object_path, pod_path
 log = logging.getLogger(__name__)
 
 
+async def list_budgets(kube: Kube) -> list[Budget]:
+    return [
+        Budget(
+            budget["metadata"]["namespace"],
+            budget["spec"].get("selector"),
+            mapping(budget, "status").get("disruptionsAllowed", 0),
+            covers_pending=False,
+            name=budget["metadata"]["name"],
+        )
+        for budget in await kube.list_all(object_path("policy/v1", "poddisruptionbudgets"))
+    ]
+
+
 class Evictor:
     def __init__(self, kube: Kube, component: str) -> None:
         self._kube = kube
@@ -25,15 +38,7 @@ class Evictor:
         self._told: deque[tuple[str, str]] = deque(maxlen=4096)
 
     async def budgets(self) -> list[Budget]:
-        return [
-            Budget(
-                budget["metadata"]["namespace"],
-                budget["spec"].get("selector"),
-                mapping(budget, "status").get("disruptionsAllowed", 0),
-                covers_pending=False,
-            )
-            for budget in await self._kube.list_all(object_path("policy/v1", "poddisruptionbudgets"))
-        ]
+        return await list_budgets(self._kube)
 
     async def is_gone(self, pod: PodInfo) -> bool:
         return await self._live(pod) is None

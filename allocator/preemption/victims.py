@@ -38,6 +38,7 @@ class Budget:
     allowed: int
     # The Eviction API ignores disruption budgets for a pod that has not started.
     covers_pending: bool = True
+    name: str = ""
 
     def covers(self, pod: PodInfo) -> bool:
         if pod.pending and not self.covers_pending:

@@ -4,23 +4,27 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
+from allocator.query.host import Shortage, has_host_room, shortages
 from allocator.query.never_fits import uncharged
-from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, host_shortage, is_kept_off_by_outside_use
+from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, is_kept_off_by_outside_use
 from allocator.scheduling.placer import Placer
-from allocator.state.demand import Demand, demand_of
+from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import fits
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import is_selected, untolerated, why_excluded
-from allocator.state.room import NodeRoom
+from allocator.state.predicates import CORDON, HARD_EFFECTS, is_selected, untolerated, why_excluded, why_tainted
+from allocator.state.room import CardRoom, NodeRoom
+from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
-from gpuslice.core.errors import RUN_DOCTOR, listed
+from gpuslice.core.errors import RUN_DOCTOR, counted, listed
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
 _MOST_FIXES = 4
+_MOST_SHORTAGES = 8
 _STOP_OUTSIDE_USE = "Stop the processes that use GPU memory outside gpuslice on {nodes}; `nvidia-smi` lists them."
 _REQUIRE_MIG = f"Create the pod again with {names.MIG}: require, to be charged for the instances of {{nodes}}."
 
@@ -39,6 +43,7 @@ class _Obstacle(NamedTuple):
     is_room: bool = False
     # Each card that the pod may use is unhealthy or cordoned.
     is_out_of_use: bool = False
+    shortage: Shortage | None = None
 
 
 def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[NodeVerdict], list[str]]:
@@ -46,27 +51,60 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[N
     demand = demand_of(spec, request, ledger.settings)
     gpu_nodes = {name: n.info for name, n in sorted(ledger.nodes.items()) if n.info.offer or n.info.problem}
     rooms = Placer(ledger).rooms_seen_by(demand, gpu_nodes)
-    in_room = cache(lambda room: _in_room(demand, room))
-    verdicts, short_of_room = [], set()
-    fixes: dict[str, list[str]] = {}
+    snapshot = ledger.snapshot().fork(rooms)
+    on_cards = cache(lambda room: _on_cards(demand, room))
+    verdicts, obstacles, allowed = [], {}, []
     for name, info in gpu_nodes.items():
-        excluded, lacking = _exclusion(spec, info), in_room(rooms[name])
-        if (obstacle := excluded or lacking) is None:
-            verdicts.append(NodeVerdict(name, True, "has room"))
-            continue
-        also = "; it has room" if not lacking else f"; also: {lacking.reason}" if excluded else ""
-        if lacking and (lacking.is_room or lacking.is_out_of_use):
-            also += _out_of_use(info, rooms[name])
-        verdicts.append(NodeVerdict(name, False, obstacle.reason + also))
-        if obstacle.is_room:
-            short_of_room.add(rooms[name])
-        if not (excluded and lacking):
-            for fix in filter(None, (obstacle.fix, *_back_in_use(demand, info, rooms[name], obstacle))):
-                fixes.setdefault(fix, []).append(name)
-    advice = [fix.replace("{nodes}", listed(nodes, 3)) for fix, nodes in fixes.items()][:_MOST_FIXES]
-    if short_of_room:
-        advice = [*_ask_for_less(demand, short_of_room), *advice, "Wait: it is placed as soon as room frees up."]
+        excluded, lacking = list(_exclusions(spec, info)), []
+        if found := on_cards(rooms[name]):
+            notes = _out_of_use(info, rooms[name]) if found.is_room or found.is_out_of_use else ""
+            lacking.append(found._replace(reason=found.reason + notes))
+        lacking += map(_on_host, islice(shortages(demand, info, snapshot), _MOST_SHORTAGES))
+        obstacles[name] = excluded + lacking
+        reason = "; also: ".join(obstacle.reason for obstacle in obstacles[name])
+        if not lacking:
+            reason = f"{reason}; it has room" if excluded else "has room"
+        elif not excluded and not found:
+            reason = f"has GPU room, but {reason}"
+        verdicts.append(NodeVerdict(name, not obstacles[name], reason))
+        if lacking and not excluded:
+            allowed.append(name)
+    advice = _advise(demand, gpu_nodes, rooms, obstacles)
+    if any(_fits_once_empty(demand, name, snapshot) for name in allowed):
+        advice.append("Wait: it is placed as soon as room frees up.")
     return verdicts, advice
+
+
+def _advise(
+    demand: Demand, nodes: dict[str, NodeInfo], rooms: dict[str, NodeRoom], obstacles: dict[str, list[_Obstacle]]
+) -> list[str]:
+    """Fixes of which each is enough by itself."""
+
+    def fixes_of(name: str, obstacle: _Obstacle) -> list[str]:
+        return list(filter(None, (obstacle.fix, *_back_in_use(demand, nodes[name], rooms[name], obstacle))))
+
+    sole = {name: each[0] for name, each in obstacles.items() if len(each) == 1}
+    # Of the nodes that lack the same resource, only those with the most of it free are named.
+    most_free = dict(sorted((o.shortage.resource, o.shortage.free) for o in sole.values() if o.shortage))
+    fixes: dict[str, list[str]] = {}
+    for name, obstacle in sole.items():
+        if obstacle.shortage is None or obstacle.shortage.free == most_free[obstacle.shortage.resource]:
+            for fix in fixes_of(name, obstacle):
+                fixes.setdefault(fix, []).append(name)
+    advice = [fix.replace("{nodes}", listed(where, 3)) for fix, where in fixes.items()][:_MOST_FIXES]
+    if short_of_room := {rooms[name] for name, obstacle in sole.items() if obstacle.is_room}:
+        advice.insert(0, _ask_for_less(demand, short_of_room))
+    if advice or not obstacles or not all(obstacles.values()):
+        return advice
+    name = min(obstacles, key=lambda name: len(obstacles[name]))
+    steps = (next(iter(fixes_of(name, each)), "") or _ask_for_less(demand, [rooms[name]]) for each in obstacles[name])
+    return [f"Do all of this. {' '.join(steps).replace('{nodes}', name)}"]
+
+
+def _fits_once_empty(demand: Demand, node: str, trial: Snapshot) -> bool:
+    """Empties the node in `trial`, and says whether the pod then fits it."""
+    trial.remove_pods(node, trial.tenants(node))
+    return has_host_room(demand, node, trial) and fits(demand, trial.room(node))
 
 
 def _out_of_use(node: NodeInfo, room: NodeRoom) -> str:
@@ -95,44 +133,72 @@ def _back_in_use(demand: Demand, node: NodeInfo, room: NodeRoom, obstacle: _Obst
             yield f"Take the cordoned cards of {{nodes}} out of the node annotation {' and '.join(keys)}."
 
 
-def _exclusion(spec: Json, node: NodeInfo) -> _Obstacle | None:
-    if not (reason := why_excluded(spec, node)):
-        return None
+def _exclusions(spec: Json, node: NodeInfo) -> Iterator[_Obstacle]:
     if not is_selected(spec, node):
-        return _Obstacle(reason, "Widen the pod's node selector or required node affinity, or label {nodes} to match.")
-    taint = next(untolerated(spec, node.taints, ("NoSchedule", "NoExecute")))
-    if taint.key == "node.kubernetes.io/unschedulable":
-        return _Obstacle(reason, "Run `kubectl uncordon` on {nodes}.")
-    if taint.key.startswith("node.kubernetes.io/"):
-        return _Obstacle(reason, "Repair {nodes}: Kubernetes set that taint, and `kubectl describe node` says why.")
-    toleration = f"{{key: {taint.key}, operator: Exists, effect: {taint.effect}}}"
-    return _Obstacle(reason, f"Add {toleration} to the pod's tolerations, to use {{nodes}}.")
+        fix = "Widen the pod's node selector or required node affinity, or label {nodes} to match."
+        yield _Obstacle(why_excluded(spec, node), fix)
+    # A cordoned node has that taint twice: Kubernetes adds it, and so do we.
+    for taint in dict.fromkeys(untolerated(spec, node.taints, HARD_EFFECTS)):
+        if taint.key == CORDON:
+            fix = "Run `kubectl uncordon` on {nodes}."
+        elif taint.key.startswith("node.kubernetes.io/"):
+            fix = "Repair {nodes}: Kubernetes set that taint, and `kubectl describe node` says why."
+        else:
+            toleration = f"{{key: {taint.key}, operator: Exists, effect: {taint.effect}}}"
+            fix = f"Add {toleration} to the pod's tolerations, to use {{nodes}}."
+        yield _Obstacle(why_tainted(taint), fix)
 
 
-def _in_room(demand: Demand, room: NodeRoom) -> _Obstacle | None:
-    if not fits(demand, room):
-        found = fit_error(demand, room)
-        if is_kept_off_by_outside_use(demand, room):
-            return _Obstacle(str(found), _STOP_OUTSIDE_USE, is_room=True)
-        if found.wording == NO_USABLE_CARD:
-            return _Obstacle(str(found), "", is_out_of_use=True)
-        if found.for_want_of_room:
-            return _Obstacle(str(found), _REQUIRE_MIG if _fits_if_required(demand, room) else "", is_room=True)
-        return _Obstacle(str(found), _why_no_card(demand, room))
-    if (short := host_shortage(demand, room)) is None:
+def _on_cards(demand: Demand, room: NodeRoom) -> _Obstacle | None:
+    if fits(demand, room):
         return None
-    resource, needed, free, unit = short
-    reason = f"has GPU room, but the pod needs {needed}{unit} of {resource} and {free}{unit} is free"
-    return _Obstacle(reason, f"Request less {resource}, or free some on {{nodes}}.")
+    found = fit_error(demand, room)
+    if is_kept_off_by_outside_use(demand, room):
+        return _Obstacle(str(found), _STOP_OUTSIDE_USE, is_room=True)
+    if found.wording == NO_USABLE_CARD:
+        return _Obstacle(str(found), "", is_out_of_use=True)
+    if found.for_want_of_room:
+        return _Obstacle(str(found), _REQUIRE_MIG if _fits_if_required(demand, room) else "", is_room=True)
+    return _Obstacle(str(found), _why_no_card(demand, room))
+
+
+def _on_host(short: Shortage) -> _Obstacle:
+    what, free = short.title, f"{short.free}{short.unit}"
+    reason = f"the pod needs {short.need} and {free} is free"
+    if short.resource == PODS:
+        reason = f"its limit of {counted(short.allocatable, 'pod')} is reached"
+        fix = "End a pod on {nodes}, or raise maxPods in the configuration of kubelet."
+    elif not short.allocatable:
+        reason = f"the pod needs {short.need} and the node offers none"
+        how = ": a device plugin does that" if "/" in short.resource else ""
+        fix = f"Remove {what} from the pod's resources, or have {{nodes}} offer it{how}."
+    elif not short.free:
+        fix = f"Remove {what} from the pod's resources, or end pods that hold it on {{nodes}}."
+    else:
+        otherwise = ", or free some there" if short.needed <= short.allocatable else ""
+        fix = f"Request less {what}, at most {free} for the whole pod, to use {{nodes}}{otherwise}."
+    return _Obstacle(reason, fix, shortage=short)
 
 
 def _fits_if_required(demand: Demand, room: NodeRoom) -> bool:
-    """Whether the pod would fit now if it required MIG instances, and so were charged for any of them."""
+    """Whether the pod would fit if it required MIG instances, and so were charged for any of them."""
     request = demand.request
     if request is None or request.selector.mig is False or not any(card.mig for card in room.cards):
         return False
     required = replace(uncharged(request), selector=replace(request.selector, mig=True))
-    return fits(replace(demand, request=required), room) and room.has_host_room(demand)
+    return fits(replace(demand, request=required), room)
+
+
+def _how_to_get_instances(demand: Demand, room: NodeRoom) -> str:
+    """Advises a pod that is charged too little for the node's MIG instances."""
+    if _fits_if_required(demand, room):
+        return _REQUIRE_MIG
+    idle = (
+        CardRoom(c.model, c.size_mib, c.size_mib, usable=c.usable, selected=c.selected, mig=c.mig) for c in room.cards
+    )
+    if _fits_if_required(demand, replace(room, cards=tuple(idle))):
+        return f"{_REQUIRE_MIG} It then waits until enough of them are free."
+    return f"{_REQUIRE_MIG} First add instances there, or ask in fewer containers: each takes a whole one."
 
 
 def _why_no_card(demand: Demand, room: NodeRoom) -> str:
@@ -150,13 +216,13 @@ def _why_no_card(demand: Demand, room: NodeRoom) -> str:
             return "Ask for one card in each container, to use the MIG instances of {nodes}."
         sizes = [card.size_mib for card in usable if card.mig]
         if any(s.fits_instance(size) and not s.memory_on(size, mig=True) for size in sizes for s in shares):
-            return _REQUIRE_MIG
+            return _how_to_get_instances(demand, room)
     return f"Something is wrong with {{nodes}}. {RUN_DOCTOR}"
 
 
-def _ask_for_less(demand: Demand, rooms: Collection[NodeRoom]) -> list[str]:
+def _ask_for_less(demand: Demand, rooms: Collection[NodeRoom]) -> str:
     """Names the most memory that would fit now, where one number decides that."""
-    general = ["Ask for less of a card, or end a pod that holds one; `gpuslice status` lists them."]
+    general = "Ask for less of a card, or end a pod that holds one; `gpuslice status` lists them."
     request = demand.request
     if request is None or len(request.containers) > 1:
         return general
@@ -168,7 +234,7 @@ def _ask_for_less(demand: Demand, rooms: Collection[NodeRoom]) -> list[str]:
     def too_much(units: int) -> bool:
         smaller = replace(container, share=replace(container.share, memory_mib=units * unit))
         trial = replace(demand, request=replace(request, containers=(smaller,)))
-        return not any(fits(trial, room) and room.has_host_room(trial) for room in rooms)
+        return not any(fits(trial, room) for room in rooms)
 
     most = bisect_left(range(1, container.share.memory_mib // unit + 1), True, key=too_much)
-    return [f"Write at most {most} in {container.origin.path_of('memory')}: that fits now."] if most else general
+    return f"Write at most {most} in {container.origin.path_of('memory')}: that fits now." if most else general

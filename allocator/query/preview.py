@@ -1,33 +1,35 @@
 """Where a pod would go now, by the allocator's own logic, with nothing reserved."""
 
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
-from allocator.preemption.planning import companions, may_preempt, plans
-from allocator.scheduling.fit_errors import FitError, closest, fit_error, host_shortage
+from allocator.preemption.planning import companions
+from allocator.preemption.victims import Budget
+from allocator.query.evictions import likely_plan
+from allocator.query.host import Shortage, beyond_every_node, has_host_room, most_pods, shortages
+from allocator.query.unweighed import not_considered
+from allocator.scheduling.fit_errors import FitError, closest, fit_error
 from allocator.scheduling.placer import STEPS_PER_DECISION, Placement, Placer, Unfinished
-from allocator.state.demand import Demand, demand_of
+from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import Effort, TooComplex, fit, fits
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import REQUIRED, claims_volumes, has_preferences, why_excluded
+from allocator.state.predicates import why_excluded
 from allocator.state.room import NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
 from gpuslice.core.cluster_view import NO_TURNOVER, Preview, PreviewCard, Turnover
-from gpuslice.core.dra import has_claims
-from gpuslice.core.errors import counted
+from gpuslice.core.errors import counted, listed
 from gpuslice.core.other_plugins import needed_resources
 from gpuslice.core.pods import peak
 from gpuslice.core.quantity import QuantityError
-from gpuslice.core.rawjson import Json, mapping, sequence
+from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
 # A preview shares the event loop with real admissions.
 _TRIAL_PLACEMENTS = 2000
-_PREEMPTION_SECONDS = 0.05
 
 
 def preview(
@@ -38,6 +40,7 @@ def preview(
     replicas: int,
     priority_class: Json,
     turnover: Turnover = NO_TURNOVER,
+    budgets: Sequence[Budget] = (),
 ) -> Preview:
     gpu_nodes = [node.info for node in ledger.nodes.values() if node.info.cards or node.info.problem]
     excluded = {info.name: why_excluded(spec, info) for info in gpu_nodes}
@@ -47,25 +50,28 @@ def preview(
     for pod in filter(None, map(ledger.bound.get, turnover.gone)):
         snapshot.remove_pods(pod.node, [pod])
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
-    roomy = [name for name, room in rooms.items() if room.has_host_room(demand)]
-    unknown = _not_considered(spec)
+    roomy = [name for name in allowed if has_host_room(demand, name, snapshot)]
+    unknown = not_considered(spec, ledger, [ledger.nodes[name].info for name in allowed])
     try:
         placement = placer.best(demand, roomy, snapshot)
     except Unfinished:
         return Preview(None, {}, "its many containers take too long to fit in a preview", 0, True, None, unknown)
 
+    trial = snapshot.fork(rooms)
     if placement is None:
-        reason = _describe(demand, rooms.values()) if rooms else _describe_exclusions(excluded)
+        reason = _describe(ledger, demand, trial, {n: n for n in allowed}) if rooms else _describe_exclusions(excluded)
         priority = spec.get("priority", priority_class.get("value", 0))
         policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
         evicting = None
-        if isinstance(priority, int) and may_preempt(priority, policy, ledger):
-            evicting = _preemption(ledger, placer, PodInfo("", "", "", "", demand, priority=priority), spec, roomy)
+        if isinstance(priority, int) and policy != "Never":
+            preemptor = PodInfo("", "", "", "", demand, priority=priority)
+            plan = likely_plan(ledger, placer, trial, preemptor, allowed, [*budgets, *companions(spec, None)])
+            evicting = (plan.node, tuple(victim.key for victim in plan.victims)) if plan and plan.victims else None
         return Preview(None, {}, reason, 0, False, evicting, unknown)
 
     replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
-    fitting, at_least, full = _count_replicas(demand, snapshot.fork(rooms), allowed, replicas, replaced)
-    reason = _describe(demand, full) if fitting < replicas and not at_least else ""
+    fitting, at_least, filled = _count_replicas(demand, trial, allowed, replicas, replaced)
+    reason = _describe(ledger, demand, trial, filled) if fitting < replicas and not at_least else ""
     cards = _cards(ledger, request, placement, rooms[placement.node])
     return Preview(placement.node, cards, reason, fitting, at_least, None, unknown)
 
@@ -103,18 +109,22 @@ def _cards(
 
 def _count_replicas(
     demand: Demand, snapshot: Snapshot, nodes: list[str], wanted: int, replaced: Sequence[PodInfo | None]
-) -> tuple[int, bool, list[NodeRoom]]:
-    """How many fit, whether counting was cut short, and the rooms once they are full.
+) -> tuple[int, bool, dict[str, str]]:
+    """How many fit, whether counting was cut short, and for each node the one that was filled in its stead.
 
     One of `replaced` leaves for each replica that is placed.
     """
     if wanted <= 1:
-        return wanted, False, []
+        return wanted, False, {}
     fitting, trials, effort = 0, 0, Effort()
     # Equal rooms fill alike, so one node stands for them all, unless a pod is going to leave it.
     changing = {pod.node for pod in replaced if pod}
     examples: dict[object, str] = {}
-    alike = Counter(examples.setdefault(node if node in changing else snapshot.room(node), node) for node in nodes)
+    filled: dict[str, str] = {}
+    for node in nodes:
+        kind = node if node in changing else (snapshot.room(node), most_pods(demand, node, snapshot, wanted))
+        filled[node] = examples.setdefault(kind, node)
+    alike = Counter(filled.values())
 
     def with_new_room() -> Iterator[str]:
         yield from alike
@@ -127,29 +137,55 @@ def _count_replicas(
 
     for node in with_new_room():
         try:
-            while (room := snapshot.room(node)).has_host_room(demand) and (cards := fit(demand, room, effort=effort)):
+            while has_host_room(demand, node, snapshot) and (cards := fit(demand, snapshot.room(node), effort=effort)):
                 snapshot.add_pod(demand, node, cards)
                 fitting, trials = fitting + alike[node], trials + 1
                 if fitting >= wanted:
-                    return wanted, False, []
+                    return wanted, False, {}
                 if trials > _TRIAL_PLACEMENTS or effort.steps > STEPS_PER_DECISION:
                     raise TooComplex
         except TooComplex:
-            return max(1, fitting), True, []
-    return fitting, False, [snapshot.room(node) for node in alike]
+            return max(1, fitting), True, {}
+    return fitting, False, filled
 
 
-def _describe(demand: Demand, rooms: Iterable[NodeRoom]) -> str:
+def _describe(ledger: Ledger, demand: Demand, snapshot: Snapshot, nodes: Mapping[str, str]) -> str:
+    """Why the pod fits none of the nodes, each of which maps to the node that stands for it in the snapshot."""
+    if short := beyond_every_node(demand, [ledger.nodes[name].info for name in nodes]):
+        if not short.allocatable:
+            return f"needs {short.need}, which no GPU node that it may use offers"
+        most = f"{short.allocatable}{short.unit}"
+        return f"{_needs(short)}, and no GPU node that it may use has more than {most} in all"
+
     effort = Effort()
 
-    def why(room: NodeRoom) -> FitError:
-        if (short := host_shortage(demand, room)) is None or not fits(demand, room, effort):
-            return fit_error(demand, room)
-        needs = f"needs {short.needed}{short.unit} {'CPU' if short.resource == 'CPU' else f'of {short.resource}'}"
-        return FitError.of(f"{needs}, most free beside GPU room is ", short.free, short.unit)
+    @cache
+    def on_cards(room: NodeRoom) -> FitError | None:
+        return None if fits(demand, room, effort) else fit_error(demand, room)
 
-    found = (why(room) for room in set(rooms) if effort.steps <= STEPS_PER_DECISION)
-    return "; ".join(str(each) for each in list(closest(found).values())[:2])
+    def why(node: str) -> FitError:
+        if found := on_cards(snapshot.room(node)):
+            return found
+        if (short := next(shortages(demand, ledger.nodes[node].info, snapshot), None)) is None:
+            return fit_error(demand, snapshot.room(node))
+        if short.resource == PODS:
+            return FitError("a node with GPU room has as many pods as its kubelet allows")
+        return FitError.of(f"{_needs(short)}, most free beside GPU room is ", short.free, short.unit)
+
+    errors = {node: why(node) for node in dict.fromkeys(nodes.values()) if effort.steps <= STEPS_PER_DECISION}
+
+    def located(error: FitError) -> str:
+        """Names the nodes of an error that no lack of room explains, since they are what must change."""
+        if error.for_want_of_room:
+            return str(error)
+        where = (node for node, example in nodes.items() if example in errors)
+        return f"on {listed(sorted(n for n in where if errors[nodes[n]].wording == error.wording), 3)}, {error}"
+
+    return "; ".join(map(located, list(closest(errors.values()).values())[:2]))
+
+
+def _needs(short: Shortage) -> str:
+    return f"needs {short.needed}m CPU" if short.resource == "cpu" else f"needs {short.need}"
 
 
 def _describe_exclusions(excluded: Mapping[str, str]) -> str:
@@ -157,32 +193,3 @@ def _describe_exclusions(excluded: Mapping[str, str]) -> str:
         return "no node offers a GPU yet"
     reasons = Counter(excluded.values()).most_common(3)
     return "; ".join(f"{counted(nodes, 'GPU node')}: {reason}" for reason, nodes in reasons)
-
-
-def _preemption(
-    ledger: Ledger, placer: Placer, pod: PodInfo, spec: Json, nodes: list[str]
-) -> tuple[str, tuple[str, ...]] | None:
-    deadline = time.monotonic() + _PREEMPTION_SECONDS
-    found = []
-    for plan in plans(ledger, placer, pod, nodes[:100], companions(spec, None)):
-        if plan is not None:
-            found.append(plan)
-        if found and time.monotonic() > deadline:
-            break
-    best = min(found, key=lambda plan: plan.harm, default=None)
-    return (best.node, tuple(victim.key for victim in best.victims)) if best and best.victims else None
-
-
-def _not_considered(spec: Json) -> tuple[str, ...]:
-    affinity = mapping(spec, "affinity")
-    ports = (mapping(port) for container in sequence(spec, "containers") for port in sequence(container, "ports"))
-    present = {
-        "pod affinity": any(sequence(affinity, kind, REQUIRED) for kind in ("podAffinity", "podAntiAffinity")),
-        "topology spread": bool(sequence(spec, "topologySpreadConstraints")),
-        "scheduling preferences": has_preferences(spec),
-        "volumes": claims_volumes(spec),
-        "host ports": any(port.get("hostPort") for port in ports),
-        "scheduling gates": bool(sequence(spec, "schedulingGates")),
-        "resource claims": has_claims(spec),
-    }
-    return tuple(name for name, applies in present.items() if applies)

@@ -8,7 +8,6 @@ from allocator.state.fit import TooComplex, fit, fits, holds, short_resource
 from allocator.state.room import CardRoom, NodeRoom
 from gpuslice.core import names
 from gpuslice.core.errors import counted
-from gpuslice.core.quantity import MIB
 from gpuslice.core.request.model import PodRequest, Share
 
 _NUMBER = "\0"
@@ -29,22 +28,6 @@ class FitError(NamedTuple):
 
     def __str__(self) -> str:
         return self.wording.replace(_NUMBER, str(self.available))
-
-
-class HostShortage(NamedTuple):
-    resource: str
-    needed: int
-    free: int
-    unit: str
-
-
-def host_shortage(demand: Demand, room: NodeRoom) -> HostShortage | None:
-    """The CPU or memory for which kube-scheduler would refuse the node, if any."""
-    if room.has_host_room(demand):
-        return None
-    if demand.cpu_milli > max(0, room.free_cpu_milli):
-        return HostShortage("CPU", demand.cpu_milli, max(0, room.free_cpu_milli), "m")
-    return HostShortage("host memory", demand.memory_bytes // MIB, max(0, room.free_memory_bytes) // MIB, " MiB")
 
 
 def fit_error(demand: Demand, room: NodeRoom) -> FitError:

@@ -7,16 +7,20 @@ from allocator.state.info import NodeInfo, Taint
 from gpuslice.core.rawjson import Json, mapping, sequence
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+HARD_EFFECTS = ("NoSchedule", "NoExecute")
+CORDON = "node.kubernetes.io/unschedulable"
 
 
 def why_excluded(spec: Json, node: NodeInfo) -> str:
     """Say which selector, affinity or taint keeps the pod off this node. Empty if none does."""
     if not is_selected(spec, node):
         return "does not match the pod's node selector or required node affinity"
-    if taint := next(untolerated(spec, node.taints, ("NoSchedule", "NoExecute")), None):
-        cordoned = taint.key == "node.kubernetes.io/unschedulable"
-        return "is cordoned" if cordoned else f"has the taint {taint.key}:{taint.effect}, which is not tolerated"
-    return ""
+    taint = next(untolerated(spec, node.taints, HARD_EFFECTS), None)
+    return why_tainted(taint) if taint else ""
+
+
+def why_tainted(taint: Taint) -> str:
+    return "is cordoned" if taint.key == CORDON else f"has the taint {taint.key}:{taint.effect}, which is not tolerated"
 
 
 def is_selected(spec: Json, node: NodeInfo) -> bool:

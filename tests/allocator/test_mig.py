@@ -156,6 +156,20 @@ def test_a_pod_waits_rather_than_take_an_instance_above_its_charge_and_the_advic
     assert cluster.place(3000, annotations=REQUIRE) == {"mig-102": SMALL}
 
 
+def test_two_containers_are_told_when_requiring_instances_is_not_enough():
+    cluster = Cluster(node("whole", 8000))
+    late = cluster.admit(3000, 3000)
+    cluster.place(8000)
+    cluster.ledger.observe_node(node("mig", *instances("mig", MEDIUM)))
+    assert "First add instances there, or ask in fewer containers" in cluster.explain(late)[1]
+    cluster.ledger.observe_node(node("mig", *instances("mig", MEDIUM, MEDIUM)))
+    assert "of mig. Wait" in cluster.explain(late)[1]
+    cluster.place(3000, annotations=REQUIRE)
+    assert "It then waits until enough of them are free" in cluster.explain(late)[1]
+    cluster.ledger.forget_pod(f"p{cluster.count}")
+    assert cluster.place(3000, 3000, annotations=REQUIRE)
+
+
 @pytest.mark.parametrize("nodes", [[DIVIDED, WHOLE], [node("both", 16000, *instances("both", MEDIUM, SMALL, SMALL))]])
 def test_a_pod_that_waits_for_room_is_told_how_to_get_a_larger_free_instance(nodes):
     cluster = Cluster(*nodes)

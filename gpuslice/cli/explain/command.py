@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from allocator.preemption.eviction import list_budgets
 from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
@@ -110,7 +111,8 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
             raise
         return _from_the_pod_alone(pod, waiting, refusal)
     scheduler_trouble = await unless_refused(why_scheduler_is_down(kube, install), "")
-    return explain_waiting(pod, install, ledger, scheduler_trouble, await _if_allowed(kube, DEVICE_CLASSES))
+    device_classes, budgets = await _if_allowed(kube, DEVICE_CLASSES), await unless_refused(list_budgets(kube), None)
+    return explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)
 
 
 def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanation:

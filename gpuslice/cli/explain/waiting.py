@@ -1,15 +1,18 @@
 """Explains a Pending pod that has no node yet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from allocator.preemption.victims import Budget
 from allocator.query.nodes import judge_nodes
+from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
+from gpuslice.cli.explain.preemption import explain_preemption
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
 from gpuslice.core.dra import extended_resources
-from gpuslice.core.errors import RUN_DOCTOR, counted, listed
+from gpuslice.core.errors import RUN_DOCTOR, listed
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
 from gpuslice.core.rawjson import annotations_of
@@ -24,19 +27,32 @@ _CREATE_AGAIN = "Delete the pod and create it again; a controller does the secon
 
 
 def explain_waiting(
-    pod: Pod, install: Install, ledger: Ledger, scheduler_trouble: str, device_classes: Iterable[Object] = ()
+    pod: Pod,
+    install: Install,
+    ledger: Ledger,
+    scheduler_trouble: str,
+    device_classes: Iterable[Object] = (),
+    budgets: Sequence[Budget] | None = None,
 ) -> Explanation:
+    """`budgets` is None for a user who may not list PodDisruptionBudgets."""
     view = LedgerView(ledger, Placer(ledger))
     for device_class in device_classes:
         view.observe_device_class(device_class)
-    explanation = _explain(pod, install, ledger, view, scheduler_trouble)
+    explanation = _explain(pod, install, ledger, view, scheduler_trouble, budgets)
     for name in sorted({name for _, name in extended_resources(pod["spec"])}):
         if class_name := view.device_class_of(name):
             explanation.details.append(f"DeviceClass {class_name} answers for {name}, which this pod names.")
     return explanation
 
 
-def _explain(pod: Pod, install: Install, ledger: Ledger, view: LedgerView, scheduler_trouble: str) -> Explanation:
+def _explain(
+    pod: Pod,
+    install: Install,
+    ledger: Ledger,
+    view: LedgerView,
+    scheduler_trouble: str,
+    budgets: Sequence[Budget] | None,
+) -> Explanation:
     spec, settings = pod["spec"], ledger.settings
     scheduler = spec["schedulerName"]
     if "deletionTimestamp" in pod["metadata"]:
@@ -66,7 +82,7 @@ def _explain(pod: Pod, install: Install, ledger: Ledger, view: LedgerView, sched
     if request is None:
         summary = "waits because its GPU request is not valid" if corrections else "waits, and asks for no GPU"
         return Explanation("waiting", summary, said, fixes=corrections)
-    return _against_nodes(pod, request, ledger, view, said, corrections)
+    return _against_nodes(pod, request, ledger, view, said, corrections, budgets)
 
 
 def _never_reached_us(
@@ -85,17 +101,29 @@ def _never_reached_us(
 
 
 def _against_nodes(
-    pod: Pod, request: PodRequest, ledger: Ledger, view: LedgerView, said: list[str], corrections: list[str]
+    pod: Pod,
+    request: PodRequest,
+    ledger: Ledger,
+    view: LedgerView,
+    said: list[str],
+    corrections: list[str],
+    budgets: Sequence[Budget] | None,
 ) -> Explanation:
     nodes, fixes = judge_nodes(ledger, pod["spec"], request)
     if not nodes:
         return Explanation("waiting", "waits because no node offers a GPU", fixes=[RUN_DOCTOR])
     preview = view.preview(pod["spec"], request)
+    unweighed = [each for each in preview.not_considered if each not in PREFERENCES]
     if any(node.fits for node in nodes):
         if any('webhook "' in message for message in said):
             fix = "Repair the webhook that this message names, or have it allow the pod's Binding."
-        elif preview.not_considered:
-            fix = f"Check what only kube-scheduler weighs: {', '.join(preview.not_considered)}."
+        elif unweighed:
+            fix = f"Check what only kube-scheduler weighs: {', '.join(unweighed)}."
+        elif said:
+            fix = (
+                "Clear what kube-scheduler names, if it still says so in five minutes, the longest that it waits to "
+                f"try again. It also holds room for pods that have preempted others. {OR_RUN_DOCTOR}"
+            )
         else:
             fix = f"Wait a few seconds. {OR_RUN_DOCTOR}"
         details = [*said, *_possible_claims(ledger, [node.name for node in nodes if node.fits])]
@@ -106,9 +134,11 @@ def _against_nodes(
         return Explanation("waiting", summary, [], nodes, fixes)
     details = []
     if preview.preemption:
-        node, victims = preview.preemption
-        details.append(f"It may preempt {counted(len(victims), 'pod')} on {node}, if disruption budgets allow.")
-    fixes = [*corrections, *fixes] or ["Clear both obstacles on one of these nodes."]
+        detail, unblocking = explain_preemption(pod, request, ledger, preview.preemption, budgets)
+        details, fixes = [detail], [*unblocking, *fixes]
+    if unweighed:
+        details.append(f"Not considered here, and kube-scheduler may refuse it for these too: {', '.join(unweighed)}.")
+    fixes = [*corrections, *fixes]
     return Explanation("waiting", f"waits: {preview.shortfall or 'no node takes it'}", details, nodes, fixes)
 
 
