@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import NamedTuple
 
 from gpuslice.core import names
 from gpuslice.core.errors import Finding, quoted
@@ -17,6 +16,7 @@ from webhook.mutation.quota import amount_of
 from webhook.outcome import Outcome
 from webhook.templates.template import UNLESS_MERGED, PodTemplate
 from webhook.validation.other_schedulers import is_theirs
+from webhook.validation.suggestions import Meant, Suggestions, way_to_ask, way_to_share
 
 WHOLE_GPU = "nvidia.com/gpu"
 _HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
@@ -41,43 +41,42 @@ _KOORDINATOR_ROLES: dict[str, Role] = {"gpu": "memoryPercent", "gpushared": "cou
 NVIDIAS_PARTS = re.compile(r"nvidia\.com/(?:mig-(?P<profile>[\w.-]{1,50}?)(?:\.shared)?|gpu\.shared)")
 
 
-class Meant(NamedTuple):
-    dialect: Dialect
-    role: Role
-
-
 def check_unserved_names(
     template: PodTemplate, containers: list[Container], context: Context, outcome: Outcome, *, asks_us: bool
 ) -> None:
-    settings = context.settings
+    settings, suggestions = context.settings, Suggestions(template.spec, context.settings)
     compared: set[str] = set()
     for container in containers:
+        unoffered: dict[str, Meant] = {}
         for name, value in {**container.requests, **container.limits}.items():
             served = name in settings.resources
             if name in _HOST_RESOURCES or name.startswith(names.PREFIX) or (served and asks_us):
                 continue
             compared.add(name)
             if len(compared) > _MOST_NAMES_COMPARED:
-                return
+                break
             meant = Meant(*settings.resources[name]) if served else meant_by(name, settings.served_dialects)
             if amount_of(value) == 0 or (name.startswith(_KOORDINATOR_DOMAINS) and is_theirs(template, settings)):
                 continue
             path = template.resource_path(container, name)
             if meant is None:
-                outcome.warnings += _unoffered_part(name, path, context)
-                continue
-            if (served or name == WHOLE_GPU) and (quantity_or_none(value) or 0) % 1:
-                memory = (_serving(Meant(meant.dialect, "memory"), settings) or meant.dialect).resources["memory"]
-                message = f"{quoted(value)} is not a whole number of cards; to share a card, ask with {memory} instead"
+                outcome.warnings += _unoffered_part(name, path, container, suggestions, context)
+            elif (served or name == WHOLE_GPU) and (quantity_or_none(value) or 0) % 1:
+                ask = way_to_ask(suggestions.dialect(container, Meant(meant.dialect, "memory")))
+                message = f"{quoted(value)} is not a whole number of cards; to share a card, ask with {ask} instead"
                 outcome.problems.append(Finding(path, message))
-            elif context.cluster.advertises(name) or context.cluster.device_class_of(name):
-                continue
-            # NVIDIA's own plugin may yet serve a bare count, on a node that an autoscaler adds for this very pod.
-            elif served or (name == WHOLE_GPU and not asks_us):
-                unless = UNLESS_MERGED if template.partial else ""
-                outcome.warnings.append(Finding(path, _nobody_offers(name, settings) + unless))
-            else:
-                outcome.problems.append(Finding(path, _use_instead(name, meant, settings)))
+            elif not context.cluster.advertises(name) and not context.cluster.device_class_of(name):
+                unoffered[name] = meant
+
+        wrong = {name: meant for name, meant in unoffered.items() if name not in settings.resources}
+        # NVIDIA's own plugin may yet serve a bare count, on a node that an autoscaler adds for this very pod.
+        if wrong.keys() - (() if asks_us else (WHOLE_GPU,)):
+            outcome.problems += _use_instead(template, container, wrong, suggestions)
+            continue
+        for name, meant in unoffered.items():
+            message = _nobody_offers(name, suggestions.dialect(container, meant), settings)
+            unless = UNLESS_MERGED if template.partial else ""
+            outcome.warnings.append(Finding(template.resource_path(container, name), message + unless))
 
 
 @lru_cache(maxsize=1024)
@@ -135,46 +134,47 @@ def served_as(role: Role, settings: Settings) -> Dialect | None:
     return _serving(Meant(settings.served_dialects[0], role), settings)
 
 
-def _unoffered_part(name: str, path: str, context: Context) -> list[Finding]:
+def _unoffered_part(
+    name: str, path: str, container: Container, suggestions: Suggestions, context: Context
+) -> list[Finding]:
     """Warns about a MIG profile or a time-sliced card that no node offers. An autoscaler may yet add one."""
     part = NVIDIAS_PARTS.fullmatch(name)
     if part is None or context.cluster.advertises(name) or context.cluster.device_class_of(name):
         return []
-    dialect = context.settings.served_dialects[0]
-    advice = f"to share a card, write {dialect.resources['memory']}, in {dialect.memory_unit}"
+    advice = f"to share a card, write {way_to_ask(suggestions.dialect(container), unit=True)}"
     if part["profile"] and context.settings.offers_mig:
         advice += f", and for this profile add the annotation {names.USE_MODELS}: {part['profile']}"
     return [Finding(path, f"no node offers this resource, so the pod will wait; {advice}")]
 
 
-def _use_instead(name: str, meant: Meant, settings: Settings) -> str:
-    start = "gpuslice does not serve this name here and no node offers it"
-    dialect = _serving(meant, settings)
-    if dialect is None:
-        return f"{start}; remove it. This install's names are {', '.join(settings.resources)}"
-    unit = f", in {dialect.memory_unit}" if meant.role == "memory" else ""
-    advice = f"{start}; write {dialect.resources[meant.role]}{unit}"
-    if dialect.base != meant.dialect.base and name in meant.dialect.resources.values():
-        return f"{advice}, or have an operator add {meant.dialect.base} to dialects"
-    if name.startswith(_KOORDINATOR_DOMAINS) and meant.role != "count":
-        cores = dialect.resources.get("cores") if name.endswith("/gpu") else None
-        return f"{advice}{f', and {cores} too' if cores else ''}, with the amount for each card and not the total"
-    return advice
+def _use_instead(
+    template: PodTemplate, container: Container, wrong: dict[str, Meant], suggestions: Suggestions
+) -> Iterator[Finding]:
+    replacements = suggestions.replacements(container, wrong)
+    for name, meant in wrong.items():
+        advice, dialect = replacements[name]
+        is_whole_dialect = all(each in meant.dialect.resources.values() for each in wrong)
+        if dialect and dialect.base != meant.dialect.base and is_whole_dialect and not suggestions.required(container):
+            advice += f", or have an operator add {meant.dialect.base} to dialects"
+        elif dialect and name.startswith(_KOORDINATOR_DOMAINS) and meant.role != "count":
+            cores = dialect.resources.get("cores") if name.endswith("/gpu") else None
+            advice += f"{f', and {cores} too' if cores else ''}, with the amount for each card and not the total"
+        message = f"gpuslice does not serve this name here and no node offers it; {advice}"
+        yield Finding(template.resource_path(container, name), message)
 
 
-def _nobody_offers(name: str, settings: Settings) -> str:
-    start = "no node offers this resource, so the pod will wait"
-    if name in settings.resources:
-        own = settings.resources[name][0]
-        verb = "replace it with" if own.base == "volcano" else "add"
-        return f"{start}; {verb} {own.resources['memory']} to share a card, or have an operator set wholeGpuPods: claim"
-    dialect = _serving(Meant(presets()["hami"], "count"), settings)
-    if dialect is None:
-        memory = settings.served_dialects[0].resources["memory"]
-        return f"{start}; write {memory}, or have an operator add hami to dialects and set wholeGpuPods: claim"
-    count, memory = dialect.resources["count"], dialect.resources["memory"]
+def _nobody_offers(name: str, dialect: Dialect, settings: Settings) -> str:
+    """Advice for a count of whole cards, in the dialect that the pod would have to use."""
+    start, claim = "no node offers this resource, so the pod will wait", "set wholeGpuPods: claim"
+    count, memory = dialect.resources.get("count"), dialect.resources["memory"]
+    if name == count:
+        return f"{start}; {way_to_share(dialect)} to share a card, or have an operator {claim}"
+    if count is None:
+        operator = f", or have an operator add hami to dialects and {claim}"
+        return (
+            f"{start}; write {way_to_ask(dialect, unit=True)}{operator if settings.device_plugin == 'gpuslice' else ''}"
+        )
     if settings.claims_whole_gpus:
         return f"{start}; write {count}"
-    if dialect.base == "volcano":
-        return f"{start}; write {memory}, or {count} under wholeGpuPods: claim"
-    return f"{start}; write {count} with {memory}, or under wholeGpuPods: claim"
+    share = memory if dialect.base == "volcano" else f"{count}, with {memory}"
+    return f"{start}; write {share}, or write {count} and have an operator {claim}"

@@ -10,6 +10,7 @@ from gpuslice.core.settings.install import Settings
 from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
+from webhook.validation.suggestions import Suggestions, way_to_ask
 
 _NO_CARDS = (None, "", "none", "void")
 
@@ -30,11 +31,14 @@ def check_visible_devices(
     if namespace in settings.admission.exempt_namespaces:
         return
     findings = outcome.problems if settings.admission.stray_visible_devices == "deny" else outcome.warnings
+    suggestions = Suggestions(template.spec, settings)
     for container in without_gpu:
         for path, variable in _settings_of_it(template, container):
             if variable.get("valueFrom") or variable.get("value") not in _NO_CARDS:
-                memory = settings.served_dialects[0].resources["memory"]
-                message = f"{_assignment(variable)} reaches cards that others hold; remove it, and ask with {memory}"
+                message = f"{_assignment(variable)} reaches cards that others hold; remove it"
+                # An ephemeral container can request nothing.
+                if container.field != "ephemeralContainers":
+                    message += f", and ask with {way_to_ask(suggestions.dialect(container))}"
                 findings.append(Finding(path, message))
 
 

@@ -9,6 +9,7 @@ from gpuslice.core.request.selector import deciding_annotations
 from gpuslice.core.settings.install import Settings
 from webhook.mutation.quota import amount_of
 from webhook.templates.template import PodTemplate
+from webhook.validation.suggestions import way_to_share
 
 MISPLACED_REQUEST = "this asks for nothing here; it belongs in a container's resources.limits"
 # Less than a CUDA context takes, and more than most cards have in GiB.
@@ -35,10 +36,9 @@ def annotations_without_a_share(
     counts = (n for c in containers for n, value in c.limits.items() if n in settings.resources and amount_of(value))
     if (count := next(counts, None)) is None:
         return []
-    memory = settings.resources[count][0].resources["memory"]
     message = (
         f"not honoured, because gpuslice does not place a pod with {count} alone; "
-        f"add {memory}, or have an operator set wholeGpuPods: claim"
+        f"{way_to_share(settings.resources[count][0], count)}, or have an operator set wholeGpuPods: claim"
     )
     return [Finding(child(template.annotations_path, MapKey(key)), message) for key in keys]
 

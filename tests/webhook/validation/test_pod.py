@@ -71,7 +71,9 @@ def test_a_bare_gpu_that_no_node_offers_is_admitted_with_a_warning(dialects):
 def test_volcanos_count_and_memory_are_never_advised_together():
     context = context_of(dialects=["volcano"])
     assert "replace it with volcano.sh/gpu-memory" in warnings(gpu_pod("p", {"volcano.sh/gpu-number": 1}), context)
-    assert "write volcano.sh/gpu-memory, or volcano.sh/gpu-number under" in warnings(gpu_pod("p", {COUNT: 1}), context)
+    assert "write volcano.sh/gpu-memory, or write volcano.sh/gpu-number and" in warnings(
+        gpu_pod("p", {COUNT: 1}), context
+    )
 
 
 @pytest.mark.parametrize(
