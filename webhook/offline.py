@@ -41,6 +41,9 @@ class NoCluster:
     def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
         return ()
 
+    def card_models(self) -> Collection[str]:
+        return ()
+
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         return None
 

@@ -37,7 +37,7 @@ class _Hardware:
         self._headroom = ledger.settings.headroom_mib
         everyone = [node.info for node in ledger.nodes.values()]
         self._nodes = [info for info in everyone if info.cards]
-        self._models = {card.model for info in self._nodes for card in info.cards}
+        self.models = {card.model for info in self._nodes for card in info.cards}
         self.resources = {name for info in everyone for name, amount in info.resources.items() if amount > 0}
         self._pools = by_lasting_taints(self._nodes)
         self.has_taints = any(self._pools)
@@ -58,10 +58,10 @@ class _Hardware:
         return tuple(CardSize(size, mig) for size, mig in sorted(sizes) if size > 0)
 
     def _never_fits(self, request: PodRequest, _origins: Hashable) -> NeverFits | None:
-        return never_fits(request, self._empty_nodes(request.selector), self._models)
+        return never_fits(request, self._empty_nodes(request.selector), self.models)
 
     def _taints_in_the_way(self, request: PodRequest, constraints: bytes) -> tuple[tuple[str, str], ...]:
-        holds = cache(lambda kind: never_fits(request, [_empty(kind)], self._models) is None)
+        holds = cache(lambda kind: never_fits(request, [_empty(kind)], self.models) is None)
         spec = orjson.loads(constraints)
         taints = fewest_to_tolerate(spec, self._pools, lambda info: holds(self._kind(info, request.selector)))
         return tuple((taint.key, taint.effect) for taint in taints)
@@ -128,6 +128,9 @@ class LedgerView:
     def card_sizes(self, spec: Json, request: PodRequest) -> tuple[CardSize, ...]:
         key, find = orjson.dumps(_node_constraints(spec)), self._current().card_sizes
         return (find if len(key) <= _LARGEST_KEY_BYTES else find.__wrapped__)(request.selector, key)
+
+    def card_models(self) -> set[str]:
+        return self._current().models
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         # Equal requests can be written in different fields, and the answer names the field.

@@ -33,7 +33,7 @@ class Product:
         self._names = np.array([f"{number:06}" for number in range(len(cluster.nodes))], dtype=object)
         for name, node in zip(self._names, cluster.nodes, strict=True):
             size = node.card_size * _MIB_PER_THOUSANDTH
-            cards = tuple(Card(f"GPU-{name}-{n}", n, _delimited(node.model), size) for n in range(node.cards))
+            cards = tuple(Card(f"GPU-{name}-{n}", n, node.model, size) for n in range(node.cards))
             ledger.set_node(
                 NodeInfo(
                     name,
@@ -59,16 +59,11 @@ class Product:
         self._ledger.forget_pod(str(number))
 
 
-def _delimited(model: str) -> str:
-    """The trace matches models exactly and gpuslice by substring, where A10 would match A100."""
-    return f"<{model.lower()}>"
-
-
 @cache
 def _demand(pod: Pod) -> Demand:
     if not pod.cards:
         return Demand(None, pod.cpu_milli, pod.memory_mib * MIB)
     share = Share(pod.cards, pod.share * _MIB_PER_THOUSANDTH, cores=pod.cores)
-    selector = CardSelector(use_models=tuple(sorted(map(_delimited, pod.models))))
+    selector = CardSelector(use_models=tuple(sorted(pod.models)))
     request = PodRequest((ContainerRequest("main", Phase.APP, share),), selector=selector)
     return Demand(request, pod.cpu_milli, pod.memory_mib * MIB, ((names.SLOT, 1),))

@@ -24,6 +24,8 @@ class NeverFits:
     models: tuple[str, ...] = ()
     # MIG instances are what the pod would have to use, and a container takes one of them whole.
     mig: bool = False
+    # With `together`: they would fit but for their cores.
+    cores: bool = False
 
 
 class CardSize(NamedTuple):
@@ -77,6 +79,9 @@ class ClusterView(Protocol):
 
     def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
         """The sizes of all the cards that `largest_card_mib` chooses from."""
+
+    def card_models(self) -> Collection[str]:
+        """The models of all known cards."""
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         """Why no node could hold the request even if empty. None if one could, or if no GPU node is known."""

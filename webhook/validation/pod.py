@@ -18,6 +18,7 @@ from webhook.outcome import Outcome
 from webhook.templates.template import UNLESS_MERGED, PodTemplate
 from webhook.validation import other_plugins
 from webhook.validation.dra import device_class_problems
+from webhook.validation.model_changes import model_change_note, model_change_warnings
 from webhook.validation.never_fits import never_fits_finding
 from webhook.validation.pod_groups import pod_group_warnings
 from webhook.validation.resource_names import check_unserved_names
@@ -65,6 +66,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
         if reading.request is not None:
             _check_fit(template, reading.request, context, outcome)
             outcome.warnings += tiny_shares(reading.request)
+            outcome.warnings += model_change_warnings(template, reading.request.selector, context.cluster)
             outcome.warnings += vllm_warnings(template, reading.request, context)
             outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
         _check_own_resources(template, with_gpu, without_gpu, settings, outcome)
@@ -129,6 +131,7 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
     outcome.problems += other_plugins.extra_problems(template, request, context.settings)
     while request.containers and (never := context.cluster.never_fits(request)) is not None:
         finding = never_fits_finding(never, template, request, context.settings)
+        finding = finding.with_suffix(model_change_note(request, context.cluster))
         if context.settings.never_fits == "deny":
             outcome.problems.append(finding)
         else:

@@ -9,6 +9,7 @@ from gpuslice.core import names
 from gpuslice.core.errors import Finding, quoted
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.rawjson import Json, comma_list
+from gpuslice.core.request.model_names import names_model
 
 PolicyName: TypeAlias = Literal["pack", "spread"]
 
@@ -44,7 +45,7 @@ _READ = frozenset((*_BY_NAME, *_MODES, _HAMI_NODE_POLICY, _HAMI_CARD_POLICY, *_N
 
 @dataclass(frozen=True, slots=True)
 class CardSelector:
-    """The cards that a pod accepts: models by lower-case substring, UUIDs exactly. An empty `use_` accepts any."""
+    """The cards that a pod accepts: models by whole words, UUIDs exactly. An empty `use_` accepts any."""
 
     use_models: tuple[str, ...] = ()
     avoid_models: tuple[str, ...] = ()
@@ -54,9 +55,8 @@ class CardSelector:
     mig: bool | None = None
 
     def accepts_model(self, model: str) -> bool:
-        model = model.lower()
-        wanted = not self.use_models or any(part in model for part in self.use_models)
-        return wanted and not any(part in model for part in self.avoid_models)
+        wanted = not self.use_models or any(names_model(name, model) for name in self.use_models)
+        return wanted and not any(names_model(name, model) for name in self.avoid_models)
 
     def accepts_kind(self, model: str, mig: bool) -> bool:
         return self.mig in (None, mig) and self.accepts_model(model)
@@ -83,7 +83,7 @@ def _squeezed(key: str) -> str:
 
 
 _BY_SQUEEZED = {_squeezed(key): key for key in _READ}
-_THEIR_DOMAINS = ("nvidia.com/", "hami.io/", "volcano.sh/")
+_THEIR_DOMAINS = ("nvidia.com/", "hami.io/", "volcano.sh/", "tencent.com/")
 
 
 def deciding_annotations(annotations: Json) -> Json:
@@ -95,6 +95,13 @@ def selecting_annotations(annotations: Json, selector: CardSelector = ANY_CARD) 
     """The keys of the annotations that narrow the pod's choice of cards. `selector` is what they were read as."""
     on_mig = [] if selector.mig is None else _mig_annotations(annotations)[:1]
     return [key for key in _BY_NAME if annotations.get(key)] + on_mig
+
+
+def written_models(annotations: Json) -> tuple[dict[str, str], dict[str, str]]:
+    """The models to use and those to avoid, each as the user wrote it and with the key of its annotation."""
+    using = [key for key in _USE_MODELS if comma_list(annotations.get(key))][:1]
+    use, avoid = ({n: key for key in keys for n in comma_list(annotations.get(key))} for keys in (using, _AVOID_MODELS))
+    return use, avoid
 
 
 def read_selection(annotations: Json, path: str = "metadata.annotations", *, offers_mig: bool = False) -> Selection:
@@ -174,7 +181,7 @@ def _read_mig(annotations: dict[str, str], path: str, selection: Selection, offe
         return None
     if not offers_mig:
         # A node offers instances until its plugin has restarted with these settings.
-        return False if keys[0] == names.MIG and choices[0] is False else None
+        return False if choices[0] is False else None
     for key, choice in zip(keys, choices, strict=True):
         if choice not in (None, choices[0]):
             selection.warnings.append(Finding(child(path, MapKey(key)), f"ignored, because {keys[0]} is also set"))
