@@ -36,11 +36,25 @@ def never_fits(
             return NeverFits("count", container, most)
     # A percentage is cut to its charge, which can decide whether containers fit together.
     request = unlimited if instances else request
+    # Where the search is cut short we cannot say "never", so the pod is admitted.
+    if _fits_somewhere(request, nodes) is not False:
+        return None
+    no_cores = replace(
+        request, containers=tuple(replace(c, share=replace(c.share, cores=0)) for c in request.containers)
+    )
+    by_cores = no_cores != request and _fits_somewhere(no_cores, nodes) is True
+    return NeverFits("together", limit=largest, mig=bool(instances), cores=by_cores)
+
+
+def _fits_somewhere(request: PodRequest, nodes: Collection[tuple[CardRoom, ...]]) -> bool | None:
+    """Whether one of the nodes holds all the containers. None if the search is cut short."""
     effort = Effort()
     try:
-        # Where the search is cut short we cannot say "never", so the pod is admitted.
-        if any(effort.steps > STEPS_PER_NODE or assign(request, cards, effort=effort) for cards in nodes):
-            return None
+        for cards in nodes:
+            if effort.steps > STEPS_PER_NODE:
+                return None
+            if assign(request, cards, effort=effort):
+                return True
     except TooComplex:
         return None
-    return NeverFits("together", limit=largest, mig=bool(instances))
+    return False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpuslice.core.cluster_view import NeverFits
 from gpuslice.core.errors import Finding, counted, quoted
 from gpuslice.core.field_path import MapKey, child
-from gpuslice.core.request.model import ContainerRequest, Origin, PodRequest
+from gpuslice.core.request.model import ALL_CORES, ContainerRequest, Origin, PodRequest
 from gpuslice.core.request.parse import several_instances
 from gpuslice.core.request.selector import selecting_annotations
 from gpuslice.core.settings.dialects import Role
@@ -28,7 +28,8 @@ def never_fits_finding(never: NeverFits, template: PodTemplate, request: PodRequ
         how = "on one card, as their dialect requires" if request.same_card else "on any one node"
         largest += ", and each container takes a whole MIG instance" if never.mig else ""
         sizes = _listed([*map(_size, request.containers)])
-        message = f"the GPU containers ({sizes}) do not fit together {how}: {largest}; ask for less or split the pod"
+        limit, less = (f"a card has {ALL_CORES} cores", "fewer cores") if never.cores else (largest, "less")
+        message = f"the GPU containers ({sizes}) do not fit together {how}: {limit}; ask for {less} or split the pod"
         return Finding(child(template.spec_path, "containers"), message)
     if never.cause == "memory":
         return _too_much_memory(never, container, container.origin, template, largest)

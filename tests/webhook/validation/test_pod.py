@@ -188,3 +188,12 @@ def test_warnings_fit_the_api_servers_limits():
     assert lines[2].startswith("... ")
     assert lines[2].endswith("the fix")
     assert sum("no room for" in line for line in lines) == 2
+
+
+def test_containers_that_fit_but_for_their_cores_are_given_the_limit_on_cores():
+    def pod(memory, cores):
+        return gpu_pod("p", containers=[container(name, {MEMORY: memory, CORES: cores}) for name in "abc"])
+
+    assert denial(pod(500, 60)).endswith("a card has 100 cores; ask for fewer cores or split the pod")
+    assert "the largest card has 16384 MiB" in denial(pod(10000, 10))
+    assert warnings(pod(500, 50)) == ""
