@@ -963,6 +963,9 @@ webhooks:
       ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
       || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))
+      || [object.?metadata].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
+        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+        || k in ["nvidia.com/gpu","nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"])))
   - name: not-a-gpu-pod
     expression: |-
       !(object.?metadata.?annotations[?'gpuslice.io/allocation'].hasValue()
@@ -1101,6 +1104,9 @@ webhooks:
   - name: may-concern-gpus
     expression: |-
       !(request.kind.group in ['', 'apps', 'batch']) ? true
+      : [object.?metadata, object.?spec.?template.?metadata, object.?spec.?jobTemplate.?metadata, object.?spec.?jobTemplate.?spec.?template.?metadata].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
+        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+        || k in ["nvidia.com/gpu","nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"]))) ? true
       : object.?spec.?template.?spec.hasValue() ? (((has(object.spec.template.spec.containers) && object.spec.template.spec.containers != null ? object.spec.template.spec.containers : []) + object.spec.template.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
       || ((has(object.spec.template.spec.containers) && object.spec.template.spec.containers != null ? object.spec.template.spec.containers : []) + object.spec.template.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES')))

@@ -10,6 +10,7 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
 from webhook.validation import allocation
+from webhook.validation.metadata import Pods, unread_metadata
 from webhook.validation.pod import check_template, is_left_alone
 from webhook.validation.previews import preview_lines
 from webhook.validation.shape import pod_shape_problems, shape_problems
@@ -64,6 +65,7 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
         return Outcome(problems)
     pod = _template_of(review)
     outcome, request = check_template(pod, review.namespace, context)
+    outcome.warnings += unread_metadata(review.object, [Pods(pod, request is not None)], context.settings)
     outcome.problems += allocation.tampering(review, context.install) + _other_settings(review, context)
     if request is not None and not outcome.problems:
         if not is_routed(pod.spec, request, context):

@@ -16,6 +16,7 @@ from webhook.review import Review
 from webhook.templates.kinds import templates_in, workload_kind
 from webhook.templates.template import PodTemplate
 from webhook.validation.kserve import cpu_image_warnings
+from webhook.validation.metadata import Pods, unread_metadata, unread_queue
 from webhook.validation.pod import check_template
 from webhook.validation.previews import preview_lines
 from webhook.validation.warnings import annotations_left_behind, requests_beside_containers
@@ -47,6 +48,7 @@ def _check(
 ) -> tuple[Outcome, list[tuple[PodTemplate, PodRequest]]]:
     total = Outcome()
     requests: list[tuple[PodTemplate, PodRequest]] = []
+    checked: list[Pods] = []
     work = 0
     for template in templates_in(workload, kind):
         if work >= _MOST_WORK:
@@ -55,6 +57,7 @@ def _check(
             break
         work += _work_in(template)
         outcome, request = check_template(template, namespace, context)
+        checked.append(Pods(template, request is not None))
         total.problems += outcome.problems
         total.warnings += outcome.warnings + requests_beside_containers(template, context.settings)
         if request is None:
@@ -65,6 +68,8 @@ def _check(
         if kind.group == "serving.kserve.io":
             total.warnings += template.located(cpu_image_warnings(workload, template, request))
     total.warnings += annotations_left_behind(workload, [template for template, _ in requests])
+    total.warnings += unread_metadata(workload, checked, context.settings)
+    total.warnings += unread_queue(workload, kind.group, checked, context.settings)
     return total, requests
 
 

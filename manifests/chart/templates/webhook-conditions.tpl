@@ -27,6 +27,21 @@ is null instead of absent.
 || {{ include "gpuslice.cel.setsVisibleDevices" (include "gpuslice.cel.containers" .) }}
 {{- end }}
 
+{{/*
+Whether an annotation or label of one of `objects` could be a GPU request that we do not read. The pattern is that of
+webhook/validation/metadata.py. Only for hooks that fail open: most pods that match have nothing to do with GPUs.
+*/}}
+{{- define "gpuslice.cel.metadataMayConcernGpus" -}}
+[{{ join ", " .objects }}].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
+  k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+  || k in {{ include "gpuslice.resources" .root | fromJson | keys | sortAlpha | toJson }})))
+{{- end }}
+
+{{- define "gpuslice.cel.podMayConcernGpus" -}}
+{{ include "gpuslice.cel.mayConcernGpus" "object.spec" }}
+|| {{ include "gpuslice.cel.metadataMayConcernGpus" (dict "root" . "objects" (list "object.?metadata")) }}
+{{- end }}
+
 {{- define "gpuslice.cel.hasOwnResource" -}}
 {{ include "gpuslice.cel.anyResource" (dict "spec" "object.spec" "test" "k.startsWith('gpuslice.io/')") }}
 {{- end }}
@@ -69,7 +84,9 @@ oldObject == null
 
 {{/* Kubernetes' own kinds are many and busy, so those with nothing for us are filtered here. */}}
 {{- define "gpuslice.cel.workloadMayConcernGpus" -}}
+{{- $metadata := list "object.?metadata" "object.?spec.?template.?metadata" "object.?spec.?jobTemplate.?metadata" "object.?spec.?jobTemplate.?spec.?template.?metadata" -}}
 !(request.kind.group in ['', 'apps', 'batch']) ? true
+: {{ include "gpuslice.cel.metadataMayConcernGpus" (dict "root" . "objects" $metadata) }} ? true
 : object.?spec.?template.?spec.hasValue() ? ({{ include "gpuslice.cel.mayConcernGpus" "object.spec.template.spec" }})
 : object.?spec.?jobTemplate.?spec.?template.?spec.hasValue() ? ({{ include "gpuslice.cel.mayConcernGpus" "object.spec.jobTemplate.spec.template.spec" }})
 : true

@@ -48,7 +48,7 @@ webhooks:
 
 {{- if $conditional }}
 {{- include "gpuslice.hook" (dict "root" . "name" "other-pods" "route" "validate" "rules" $newPods "conditions" (dict
-  "may-concern-gpus" (include "gpuslice.cel.mayConcernGpus" "object.spec")
+  "may-concern-gpus" (include "gpuslice.cel.podMayConcernGpus" .)
   "not-a-gpu-pod" (printf "!(%s)" $isGpuPod)
   "not-a-mirror-pod" $notMirror
   "not-part-of-gpuslice" $notOurs)) }}

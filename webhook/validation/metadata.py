@@ -1,0 +1,189 @@
+"""Warns about annotations and labels that were meant to ask for a GPU, or to steer a GPU pod, and that do nothing."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from gpuslice.core import names
+from gpuslice.core.errors import Finding
+from gpuslice.core.field_path import Keys, MapKey, child, path_keys
+from gpuslice.core.pods import containers_of
+from gpuslice.core.quantity import quantity_or_none
+from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.request.selector import deciding_annotations
+from gpuslice.core.settings.dialects import Role
+from gpuslice.core.settings.install import Settings
+from webhook.templates.template import PodTemplate
+from webhook.validation.other_schedulers import is_theirs
+from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by, served_as
+from webhook.validation.warnings import MISPLACED_REQUEST
+
+HAMI_WEBHOOK = "hami.io/webhook"
+# Only keys that hold this, or that are served names, are read. The chart's match conditions have the same pattern.
+MAY_CONCERN_GPUS = "(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/"
+_MAY_CONCERN_GPUS = re.compile(MAY_CONCERN_GPUS)
+# Comparing spellings is slow, and an object can have thousands of keys.
+_MOST_KEYS_READ = 64
+_AMOUNT = re.compile(r"[0.]{0,9}[1-9]")
+_OURS_MISTAKEN = re.compile(rf"{re.escape(names.PREFIX)}.*(mem|core|gpu|fraction)")
+
+_KAI: dict[str, Role] = {"gpu-fraction": "memoryPercent", "gpu-memory": "memory", "gpu-fraction-num-devices": "count"}
+_NO_QUEUES = "gpuslice schedules these pods and has no queues; remove it, and cap them with a ResourceQuota or Kueue"
+_NO_GANGS = "gpuslice schedules these pods one by one, not as a group; remove it, or let Kueue admit them together"
+_NO_HINTS = f"gpuslice chooses the cards; remove it, and steer that with {names.USE_MODELS} or {names.POLICY}"
+# What other schedulers read, with why it has no effect on a pod that we schedule.
+_FOR_OTHER_SCHEDULERS = {
+    "volcano.sh/queue-name": _NO_QUEUES,
+    "scheduling.volcano.sh/queue-name": _NO_QUEUES,
+    "kai.scheduler/queue": _NO_QUEUES,
+    "runai/queue": _NO_QUEUES,
+    "quota.scheduling.koordinator.sh/name": _NO_QUEUES,
+    "scheduling.k8s.io/group-name": _NO_GANGS,
+    "scheduling.volcano.sh/group-name": _NO_GANGS,
+    "scheduling.volcano.sh/group-min-member": _NO_GANGS,
+    "pod-group-name": _NO_GANGS,
+    "gang.scheduling.koordinator.sh/name": _NO_GANGS,
+    "scheduling.koordinator.sh/device-allocate-hint": _NO_HINTS,
+    "scheduling.koordinator.sh/device-joint-allocate": _NO_HINTS,
+    "scheduling.koordinator.sh/gpu-partition-spec": _NO_HINTS,
+    "koordinator.sh/gpu-isolation-provider": "an operator's settings decide what limits a share; remove it",
+    "gpu-fraction-container-name": "a share goes to the container whose resources.limits ask for it; remove it",
+    "gpu-fraction-limit": "a share cannot burst; remove it, and ask for the most that the container needs",
+}
+# By API group, the part of a workload that holds `queue` and `minAvailable`.
+_QUEUE_FIELDS = {"batch.volcano.sh": ("spec",), "kubeflow.org": ("spec", "runPolicy", "schedulingPolicy")}
+
+
+class Pods(NamedTuple):
+    """A pod or a template, and whether it asks gpuslice for a GPU."""
+
+    template: PodTemplate
+    asks_us: bool
+
+
+def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
+    """Warns about the metadata of a pod, or of a workload and its templates."""
+    checked = [
+        pods
+        for pods in checked
+        if pods.template.spec.get("schedulerName") not in settings.ignored_schedulers
+        and not is_theirs(pods.template, settings)
+    ]
+    found: dict[str, Finding] = {}
+    for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
+        is_label = path_keys(path)[-2:-1] == ("labels",)
+        if message := _message(key, value, is_label, pods, settings):
+            found.setdefault(path, Finding(path, message))
+    return list(found.values())
+
+
+def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
+    """Warns about the queue and the gang of a Volcano or Kubeflow job whose pods we schedule."""
+    # Volcano's webhook fills in its scheduler's name, but not in a file.
+    unnamed_is_ours = group == "batch.volcano.sh" and "volcano" in settings.our_schedulers
+    ours = (
+        _is_scheduled_by_us(pods, settings) or (unnamed_is_ours and not pods.template.spec.get("schedulerName"))
+        for pods in checked
+    )
+    if group not in _QUEUE_FIELDS or not any(ours):
+        return []
+    keys = _QUEUE_FIELDS[group]
+    policy = mapping(workload, *keys)
+    gang = policy.get("minAvailable")
+    fields = (("queue", policy.get("queue"), _NO_QUEUES), ("minAvailable", type(gang) is int and gang > 1, _NO_GANGS))
+    return [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
+
+
+def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator[tuple[str, str, str, Pods]]:
+    """The path, key and value of each annotation and label that may concern GPUs, from each pod outwards."""
+    relevant: dict[Keys, list[tuple[str, str]]] = {}
+    for pods in checked:
+        template = pods.template
+        spec = path_keys(template.spec_path)
+        # KServe has annotations with no `metadata` around them.
+        holders = [(*spec[:n], "metadata") for n in reversed(range(len(spec)))]
+        holders.append(path_keys(template.annotations_path)[:-1])
+        holders += (path_keys(at)[:-2] for at in template.moved.values() if "annotations" in path_keys(at))
+        seen = set()
+        for at in ((*holder, section) for holder in dict.fromkeys(holders) for section in ("annotations", "labels")):
+            if at not in relevant:
+                entries = mapping(_at(obj, at)).items()
+                relevant[at] = [(key, str(value)) for key, value in entries if _is_relevant(key, value, settings)]
+            for key, value in relevant[at]:
+                # Charts repeat a pod's labels on the workload.
+                if (at[-1], key) not in seen:
+                    seen.add((at[-1], key))
+                    yield child("", *at, MapKey(key)), key, value, pods
+
+
+def _is_relevant(key: str, value: object, settings: Settings) -> bool:
+    if not (key in settings.resources or _MAY_CONCERN_GPUS.search(key)) or not isinstance(value, str | int | float):
+        return False
+    is_known = key in _FOR_OTHER_SCHEDULERS or key == HAMI_WEBHOOK or deciding_annotations({key: value})
+    return bool(is_known or _AMOUNT.match(str(value)))
+
+
+def _at(value: Any, keys: Keys) -> object:
+    for key in keys:
+        in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
+        value = value[key] if in_list else mapping(value).get(str(key))
+    return value
+
+
+def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Settings) -> str | None:
+    if key in _FOR_OTHER_SCHEDULERS:
+        return f"has no effect; {_FOR_OTHER_SCHEDULERS[key]}" if _is_scheduled_by_us(pods, settings) else None
+    if key == HAMI_WEBHOOK:
+        opts_out = value == "ignore" and pods.asks_us
+        return "has no effect; gpuslice places this pod whatever its labels, so remove it" if opts_out else None
+    if deciding_annotations({key: value}):
+        misplaced = is_label and pods.asks_us and key not in pods.template.annotations
+        return f"has no effect as a label; move it to {pods.template.annotations_path}" if misplaced else None
+    if _repeats_a_limit(key, value, pods.template):
+        return None
+    if key in settings.resources:
+        return MISPLACED_REQUEST
+    if key in _KAI:
+        # A label such as gpu-memory: 16g describes a pod, and KAI does not read it either.
+        if is_label and pods.asks_us:
+            return None
+        whose = "gpuslice does not read this spelling of KAI Scheduler and Run:ai"
+        return f"this asks for nothing here, as {whose}; {_instead(_KAI[key], settings, _kai_amount(key, value))}"
+    # Likewise `gpu: "1"`, which has no domain.
+    meant = meant_by(key, settings.served_dialects) if "/" in key or not (is_label or pods.asks_us) else None
+    if meant or NVIDIAS_PARTS.fullmatch(key) or _OURS_MISTAKEN.match(key):
+        return f"this asks for nothing here; {_instead(meant.role if meant else 'memory', settings)}"
+    return None
+
+
+def _is_scheduled_by_us(pods: Pods, settings: Settings) -> bool:
+    return pods.asks_us or str(pods.template.spec.get("schedulerName")) in settings.our_schedulers
+
+
+def _repeats_a_limit(key: str, value: str, template: PodTemplate) -> bool:
+    amount = quantity_or_none(value)
+    limits = (c.limits[key] for c in containers_of(template.spec) if key in c.limits)
+    return amount is not None and amount in map(quantity_or_none, limits)
+
+
+def _kai_amount(key: str, value: str) -> int | None:
+    """The value in percent, MiB or cards. None if KAI would not take it."""
+    amount = quantity_or_none(value)
+    if amount is None or not value.replace(".", "").isdigit() or (key == "gpu-fraction" and amount > 1):
+        return None
+    return math.ceil(amount * 100 if key == "gpu-fraction" else amount)
+
+
+def _instead(role: Role, settings: Settings, amount: int | None = None) -> str:
+    """Advice on the resource to write. An `amount` of memory is in MiB."""
+    dialect = served_as(role, settings)
+    if dialect is None:
+        dialect, role, amount = settings.served_dialects[0], "memory", None
+    name = dialect.resources[role]
+    if amount is not None:
+        name += f": {math.ceil(amount / dialect.memory_unit_mib) if role == 'memory' else amount}"
+    elif role == "memory":
+        name += f", in {dialect.memory_unit},"
+    return f"write {name} in a container's resources.limits"
