@@ -10,6 +10,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.explain.preemption import explain_preemption
+from gpuslice.cli.explain.renames import fixes_after_rename
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
 from gpuslice.core.dra import extended_resources
 from gpuslice.core.errors import RUN_DOCTOR, listed
@@ -24,6 +25,7 @@ from webhook.validation.dra import device_class_problems
 from webhook.validation.pod import check_template
 
 _CREATE_AGAIN = "Delete the pod and create it again; a controller does the second step for its own pods."
+_SEE_ITS_LOGS = "If that scheduler is meant to place it, look at its logs."
 
 
 def explain_waiting(
@@ -61,13 +63,16 @@ def _explain(
         fix = "Whatever set the gate, such as a queue manager, must remove it from spec.schedulingGates."
         return Explanation("waiting", f"is held by the scheduling gate {', '.join(gates)}", fixes=[fix])
     said = [message] if (message := scheduler_message(pod)) else []
-    if scheduler in settings.ignored_schedulers:
-        fix = f"Look at that scheduler's logs, or remove spec.schedulerName to have {settings.scheduler_name} place it."
-        summary = f"never reached gpuslice: it names the scheduler {scheduler}, which is in ignoredSchedulers"
-        return Explanation("waiting", summary, said, fixes=[fix])
-
     template, context = PodTemplate(spec, annotations_of(pod)), Context(settings, view, install)
-    outcome, request = check_template(template, pod["metadata"]["namespace"], context)
+    namespace = pod["metadata"]["namespace"]
+    outcome, request = check_template(template, namespace, context)
+    if scheduler in settings.ignored_schedulers:
+        summary = f"never reached gpuslice: it names the scheduler {scheduler}, which is in ignoredSchedulers"
+        return Explanation("waiting", summary, said, fixes=[*map(str, outcome.warnings), _SEE_ITS_LOGS])
+
+    if (fixes := fixes_after_rename(template, namespace, context)) is not None:
+        summary = "waits because it was admitted under settings that have changed since"
+        return Explanation("waiting", summary, said, fixes=[*fixes, _CREATE_AGAIN])
     corrections = [str(problem) for problem in outcome.problems]
     if scheduler not in settings.our_schedulers:
         return _never_reached_us(scheduler, request, said, corrections or [str(w) for w in outcome.warnings], pod)
