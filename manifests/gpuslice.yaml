@@ -1039,6 +1039,19 @@ webhooks:
     - replicasets
     - daemonsets
   - apiGroups:
+    - argoproj.io
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - rollouts
+    - workflows
+    - cronworkflows
+    - workflowtemplates
+    - clusterworkflowtemplates
+  - apiGroups:
     - batch
     apiVersions:
     - '*'
@@ -1058,6 +1071,15 @@ webhooks:
     resources:
     - jobs
   - apiGroups:
+    - jobset.x-k8s.io
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - jobsets
+  - apiGroups:
     - kubeflow.org
     apiVersions:
     - '*'
@@ -1068,6 +1090,15 @@ webhooks:
     - notebooks
     - pytorchjobs
   - apiGroups:
+    - leaderworkerset.x-k8s.io
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - leaderworkersets
+  - apiGroups:
     - ray.io
     apiVersions:
     - '*'
@@ -1076,6 +1107,9 @@ webhooks:
     - UPDATE
     resources:
     - rayclusters
+    - rayservices
+    - rayjobs
+    - raycronjobs
   - apiGroups:
     - serving.knative.dev
     apiVersions:
@@ -1100,7 +1134,22 @@ webhooks:
     - clusterservingruntimes
     - llminferenceservices
     - llminferenceserviceconfigs
+  - apiGroups:
+    - trainer.kubeflow.org
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - trainjobs
+    - trainingruntimes
+    - clustertrainingruntimes
   matchConditions:
+  - name: may-change-pods
+    expression: |-
+      oldObject == null || request.?dryRun.orValue(false) || !object.?spec.hasValue()
+      || object.?spec != oldObject.?spec || object.?metadata.?annotations != oldObject.?metadata.?annotations
   - name: may-concern-gpus
     expression: |-
       !(request.kind.group in ['', 'apps', 'batch']) ? true

@@ -13,6 +13,8 @@ class Context:
     settings: Settings
     cluster: ClusterView
     install: Install
+    # In a cluster, admission shares a thread with the allocator, so a large object is checked only in part.
+    in_a_hurry: bool = True
     readings: Readings = field(init=False)
 
     def __post_init__(self) -> None:

@@ -63,7 +63,7 @@ class NoCluster:
 
 def offline_context(settings: Settings, offered: Collection[str]) -> Context:
     """A context with no cluster. `offered` are the extended resources that its nodes are taken to list."""
-    return Context(settings, NoCluster(offered), Install())
+    return Context(settings, NoCluster(offered), Install(), in_a_hurry=False)
 
 
 def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome | None:

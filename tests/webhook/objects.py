@@ -2,6 +2,8 @@
 
 from tests.cluster import container
 
+ARGO, TRAINER = "argoproj.io/v1alpha1", "trainer.kubeflow.org/v1alpha1"
+
 
 def manifest(version, kind, spec, name="sample", **metadata):
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
@@ -41,6 +43,27 @@ def every_kind(limits):
         "prefill": {"template": spec, "worker": spec},
         "router": {"scheduler": {"template": spec}},
     }
+    ray = {"headGroupSpec": {"template": template}, "workerGroupSpecs": [{"template": template}] * 2}
+    in_ray = [f"{group}.template.spec" for group in ("headGroupSpec", "workerGroupSpecs[0]", "workerGroupSpecs[1]")]
+    ray_job = {"rayClusterSpec": ray, "submitterPodTemplate": template}
+    in_ray_job = [*(f"rayClusterSpec.{path}" for path in in_ray), "submitterPodTemplate.spec"]
+    job_set = {"replicatedJobs": [{"name": name, "template": {"spec": job}} for name in ("launcher", "node")]}
+    in_job_set = [f"replicatedJobs[{n}].template.spec.template.spec" for n in range(2)]
+    named = [{"name": name, **inline} for name in ("a", "b", "c")]
+    workflow = {
+        "templates": [
+            {"container": inline, "initContainers": named[:1], "sidecars": named[1:2]},
+            {"script": inline},
+            {"containerSet": {"containers": named[2:]}},
+            {"steps": [[{"template": "other"}, {"inline": {"container": inline}}]]},
+            {"dag": {"tasks": [{"inline": {"script": inline}}]}},
+        ]
+    }
+    in_workflow = [
+        *("templates[0].container!", "templates[0].initContainers[0]!", "templates[0].sidecars[0]!"),
+        *("templates[1].script!", "templates[2].containerSet.containers[0]!"),
+        *("templates[3].steps[0][1].inline.container!", "templates[4].dag.tasks[0].inline.script!"),
+    ]
     usual = ["template.spec"]
     in_llm = ["template", "worker", "prefill.template", "prefill.worker", "router.scheduler.template"]
     table = [
@@ -84,12 +107,25 @@ def every_kind(limits):
             {"pytorchReplicaSpecs": {"Master": {"template": template}, "Worker": {"template": template}}},
             ["pytorchReplicaSpecs.Master.template.spec", "pytorchReplicaSpecs.Worker.template.spec"],
         ),
+        ("ray.io/v1", "RayCluster", ray, in_ray),
+        ("ray.io/v1", "RayService", {"rayClusterConfig": ray}, [f"rayClusterConfig.{path}" for path in in_ray]),
+        ("ray.io/v1", "RayJob", ray_job, in_ray_job),
+        ("ray.io/v1", "RayCronJob", {"jobTemplate": ray_job}, [f"jobTemplate.{path}" for path in in_ray_job]),
         (
-            "ray.io/v1",
-            "RayCluster",
-            {"headGroupSpec": {"template": template}, "workerGroupSpecs": [{"template": template}] * 2},
-            ["headGroupSpec.template.spec", "workerGroupSpecs[0].template.spec", "workerGroupSpecs[1].template.spec"],
+            "leaderworkerset.x-k8s.io/v1",
+            "LeaderWorkerSet",
+            {"leaderWorkerTemplate": {"size": 2, "leaderTemplate": template, "workerTemplate": template}},
+            ["leaderWorkerTemplate.leaderTemplate.spec", "leaderWorkerTemplate.workerTemplate.spec"],
         ),
+        ("jobset.x-k8s.io/v1alpha2", "JobSet", job_set, in_job_set),
+        (TRAINER, "TrainJob", {"trainer": {"resourcesPerNode": inline["resources"]}}, ["trainer!"]),
+        *(
+            (TRAINER, kind, {"template": {"spec": job_set}}, [f"template.spec.{path}" for path in in_job_set])
+            for kind in ("TrainingRuntime", "ClusterTrainingRuntime")
+        ),
+        (ARGO, "Rollout", apps, usual),
+        *((ARGO, kind, workflow, in_workflow) for kind in ("Workflow", "WorkflowTemplate", "ClusterWorkflowTemplate")),
+        (ARGO, "CronWorkflow", {"workflowSpec": workflow}, [f"workflowSpec.{path}" for path in in_workflow]),
         ("batch.volcano.sh/v1alpha1", "Job", {"tasks": [{"template": template}]}, ["tasks[0].template.spec"]),
     ]
     return [

@@ -144,7 +144,7 @@ def test_containers_that_share_an_anchor_are_each_checked():
 
 def test_a_request_that_would_not_be_read_is_pointed_out():
     misindented = gpu_pod("p", containers=[{"name": "main", "resources": {"limits": None, MEMORY: 1000}}])
-    unknown = manifest("argoproj.io/v1alpha1", "Rollout", deployment(1000)["spec"])
+    unknown = manifest("example.com/v1", "Server", deployment(1000)["spec"])
 
     assert f"spec.containers[0].resources[{MEMORY}]: this asks for nothing here" in check("-", stdin=misindented)[1]
     assert "add this kind to the setting admission.workloads" in check("-", stdin=unknown)[1]

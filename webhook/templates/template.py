@@ -8,6 +8,8 @@ from gpuslice.core.pods import Container
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.model import Origin
 
+# Admission shares a thread with the allocator, and a valid pod could have a hundred thousand.
+MOST_CONTAINERS = 1000
 UNLESS_MERGED = " (unless the template that this one is merged with takes care of it)"
 
 
@@ -24,6 +26,14 @@ class PodTemplate:
     partial: bool = False
     # Fields that were gathered into `spec` and `annotations`: their path there -> their path in the object.
     moved: dict[str, str] = field(default_factory=dict)
+    # The paths in the object of values that lost to another, such as a limit that a patch replaces.
+    overridden: list[str] = field(default_factory=list)
+    # Fields that may bear on a GPU request and cannot be read yet, each with the reason.
+    deferred: list[Finding] = field(default_factory=list)
+    # For the last line of a preview.
+    not_considered: tuple[str, ...] = ()
+    # The size of the defaults and patches that were merged into `spec`.
+    merged_bytes: int = 0
 
     def path_of(self, container: Container, *keys: str | int) -> str:
         return child(self.spec_path, container.field, container.position, *keys)
@@ -45,12 +55,16 @@ class PodTemplate:
         """The findings, with each gathered field's path replaced by the one that the user wrote."""
         if not self.moved or not findings:
             return findings
-        written = {path_keys(gathered): path for gathered, path in self.moved.items()}
+        return [Finding(self.written_at(finding.keyed_path), finding.message) for finding in findings]
 
-        def relocated(finding: Finding) -> Finding:
-            for length in range(len(finding.keys), 0, -1):
-                if path := written.get(finding.keys[:length]):
-                    return Finding(child(path, *finding.keys[length:]), finding.message)
-            return finding
+    def written_at(self, path: str) -> str:
+        """Where the user wrote the field at `path`."""
+        # Twice, because a field may come from the defaults, in a container that is then gathered.
+        return self._source(self._source(path))
 
-        return [*map(relocated, findings)]
+    def _source(self, path: str) -> str:
+        keys = path_keys(path)
+        for length in range(len(keys), 0, -1):
+            if source := self.moved.get(child("", *keys[:length])):
+                return child(source, *keys[length:])
+        return path

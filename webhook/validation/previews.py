@@ -23,7 +23,7 @@ def preview_lines(
         preview = cluster.preview(_as_admitted(template.spec), request, max(template.replicas or 1, 1))
         prefix = f"{_PREFIX} of {template.spec_path}" if len(requests) > 1 else _PREFIX
         lines += [f"{prefix}: {line}" for line in _describe(preview, template.replicas or 1)]
-        unweighed += preview.not_considered
+        unweighed += preview.not_considered + template.not_considered
         # The API server applies these to a pod before we see it, and to a template not at all.
         if not template.is_pod:
             unweighed.append("quota")

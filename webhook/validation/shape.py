@@ -4,10 +4,8 @@ from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import Keys, MapKey, child
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.selector import deciding_annotations
-from webhook.templates.template import PodTemplate
+from webhook.templates.template import MOST_CONTAINERS, PodTemplate
 
-# Admission shares a thread with the allocator, and a valid pod could have a hundred thousand.
-MOST_CONTAINERS = 1000
 _EXPECTED: dict[object, str] = {dict: "keys and values", list: "a list", str: "a string"}
 _FOUND = {**_EXPECTED, bool: "true or false", int: "a number", float: "a number", type(None): "nothing"}
 

@@ -15,6 +15,7 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import templates_in, workload_kind
 from webhook.templates.template import PodTemplate
+from webhook.validation.deferred import excuse_deferred, mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
 from webhook.validation.metadata import Pods, unread_metadata, unread_queue
 from webhook.validation.pod import check_template
@@ -49,33 +50,38 @@ def _check(
     total = Outcome()
     requests: list[tuple[PodTemplate, PodRequest]] = []
     checked: list[Pods] = []
+    # The match conditions do this for Kubernetes' own kinds.
+    if "." in kind.group and not mentions_gpus(workload, context.settings):
+        return total, requests
     work = 0
     for template in templates_in(workload, kind):
-        if work >= _MOST_WORK:
+        if work >= _MOST_WORK and context.in_a_hurry:
             message = "this object is large, so from here on its templates are checked only as their pods are created"
             total.warnings.append(Finding(template.spec_path, message))
             break
         work += _work_in(template)
         outcome, request = check_template(template, namespace, context)
         checked.append(Pods(template, request is not None))
+        excuse_deferred(template, context.settings, outcome)
         total.problems += outcome.problems
         total.warnings += outcome.warnings + requests_beside_containers(template, context.settings)
         if request is None:
             continue
         requests.append((template, request))
         if template.spec.get("nodeName"):
-            total.warnings.append(node_name_warning(template.spec, template.spec_path))
+            total.warnings += template.located([node_name_warning(template.spec, template.spec_path)])
         if kind.group == "serving.kserve.io":
             total.warnings += template.located(cpu_image_warnings(workload, template, request))
     total.warnings += annotations_left_behind(workload, [template for template, _ in requests])
     total.warnings += unread_metadata(workload, checked, context.settings)
     total.warnings += unread_queue(workload, kind.group, checked, context.settings)
-    return total, requests
+    # Several templates can inherit one field.
+    return Outcome([*dict.fromkeys(total.problems)], [*dict.fromkeys(total.warnings)]), requests
 
 
 def _work_in(template: PodTemplate) -> int:
     containers = len(sequence(template.spec, "containers")) + len(sequence(template.spec, "initContainers"))
-    return 1 + containers + len(template.annotations) // 100
+    return 1 + containers + len(template.annotations) // 100 + template.merged_bytes // 256
 
 
 def _identity(problem: Finding) -> tuple[Keys, str]:

@@ -20,32 +20,70 @@ def _shaped(pattern: str, advice: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-FieldPath = Annotated[
-    str,
-    _shaped(rf"{_STEP}(\.{_STEP})*", "write a field path such as spec.template.spec or spec.groups[].template.spec"),
-]
+_PATH = rf"{_STEP}(\.{_STEP})*"
+_ADVICE = "write a field path such as spec.template.spec or spec.groups[].template.spec"
+FieldPath = Annotated[str, _shaped(_PATH, _ADVICE)]
+# One that starts with a dot starts at the pod spec.
+NearbyPath = Annotated[str, _shaped(rf"\.?{_PATH}", _ADVICE)]
+
+
+class Inherited(Section):
+    """A field that the controller copies into a pod spec which lacks it."""
+
+    path: NearbyPath
+    # Its name in the pod spec. By default, the path's last key.
+    field: str | None = None
 
 
 class PodLocation(Section):
-    """Where a kind keeps one pod template. `[]` is every item of a list, and `*` every value of a map."""
+    """Where a kind keeps one pod template, and how its controller makes pods of it.
+
+    `[]` is every item of a list, `[name=x]` every item with that name, and `*` every value of a map.
+    """
 
     spec: FieldPath
-    # Keys of the spec that hold one container each, beside its `containers` list.
+    # Where the other paths start, so that a kind which embeds another can reuse its entries.
+    within: FieldPath | None = None
+
+    # Paths in the spec of containers beside its `containers` list. "." is the spec itself.
     containers: tuple[str, ...] = ()
+    # The name that the controller gives to such a container, unless it is in a list.
+    container_name: str | None = None
+    # The key under which such a container has its resources.
+    resources_key: str = "resources"
     # The annotations that reach the pod; later ones win. By default, `metadata.annotations` beside the spec.
-    annotations: tuple[FieldPath, ...] | None = None
+    annotations: tuple[NearbyPath, ...] | None = None
+
     # Fields with a replica count. The smallest of those that are set counts.
-    replicas: tuple[FieldPath, ...] = ()
+    replicas: tuple[NearbyPath, ...] = ()
+    # Fields that bound that count.
+    min_replicas: NearbyPath | None = None
+    max_replicas: NearbyPath | None = None
+    # A field that multiplies it: each replica is a group of that many pods.
+    times: NearbyPath | None = None
+    # Another template which, if it is written, gives one pod of each group.
+    leader: NearbyPath | None = None
+
+    # An object of the spec's own form, which supplies what the spec leaves out.
+    defaults: FieldPath | None = None
+    # The first that is set counts, for each field.
+    inherits: tuple[Inherited, ...] = ()
     # A field that the controller copies into pods which name no scheduler.
-    scheduler_name: FieldPath | None = None
+    scheduler_name: NearbyPath | None = None
+    # Strategic merge patches of the pod spec, as objects or as text; later ones win.
+    patches: tuple[NearbyPath, ...] = ()
+    # The controller replaces each {{...}} before it creates a pod.
+    parameters: bool = False
     # The controller merges this template with another, so what it leaves out is no error.
     partial: bool = False
+    # What else decides where these pods go, for the last line of a preview.
+    not_considered: tuple[str, ...] = ()
 
 
 class WorkloadKind(Section):
     group: Annotated[str, _shaped(rf"({_DNS_LABEL}(\.{_DNS_LABEL})*)?", "write an API group without its version")]
-    kind: Annotated[str, _shaped(r"[A-Za-z][-A-Za-z0-9]*", "write a kind, such as Rollout")]
-    resource: Annotated[str, _shaped(_DNS_LABEL, "write the lower-case plural, such as rollouts")]
+    kind: Annotated[str, _shaped(r"[A-Za-z][-A-Za-z0-9]*", "write a kind, such as CloneSet")]
+    resource: Annotated[str, _shaped(_DNS_LABEL, "write the lower-case plural, such as clonesets")]
     pods: tuple[PodLocation, ...] = Field(min_length=1)
 
 

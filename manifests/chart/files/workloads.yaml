@@ -17,13 +17,12 @@
   kind: Job
   resource: jobs
   pods:
-    - {spec: spec.template.spec, replicas: [spec.parallelism, spec.completions]}
+    - &job {within: spec, spec: template.spec, replicas: [parallelism], maxReplicas: completions}
 - group: batch
   kind: CronJob
   resource: cronjobs
   pods:
-    - spec: spec.jobTemplate.spec.template.spec
-      replicas: [spec.jobTemplate.spec.parallelism, spec.jobTemplate.spec.completions]
+    - {<<: *job, within: spec.jobTemplate.spec}
 
 - group: serving.knative.dev
   kind: Service
@@ -105,13 +104,84 @@
   resource: pytorchjobs
   pods:
     - {spec: spec.pytorchReplicaSpecs.*.template.spec, replicas: [spec.pytorchReplicaSpecs.*.replicas]}
+- group: trainer.kubeflow.org
+  kind: TrainJob
+  resource: trainjobs
+  pods:
+    # Trainer's runtimes call the job that trains, and its container, `node`. Before runtimePatches, it had overrides.
+    - spec: spec.trainer
+      containers: [.]
+      containerName: node
+      resourcesKey: resourcesPerNode
+      replicas: [.numNodes]
+      annotations:
+        - spec.podTemplateOverrides[targetJobs.name=node].metadata.annotations
+        - spec.runtimePatches[].trainingRuntimeSpec.template.spec.replicatedJobs[name=node].template.spec.template.metadata.annotations
+      patches:
+        - spec.podTemplateOverrides[targetJobs.name=node].spec
+        - spec.runtimePatches[].trainingRuntimeSpec.template.spec.replicatedJobs[name=node].template.spec.template.spec
+      partial: true
+- group: trainer.kubeflow.org
+  kind: TrainingRuntime
+  resource: trainingruntimes
+  pods: &training
+    - spec: spec.template.spec.replicatedJobs[name=node].template.spec.template.spec
+      replicas: [spec.mlPolicy.numNodes]
+      partial: true
+    - {<<: *job, within: "spec.template.spec.replicatedJobs[].template.spec", partial: true}
+- {group: trainer.kubeflow.org, kind: ClusterTrainingRuntime, resource: clustertrainingruntimes, pods: *training}
+
 - group: ray.io
   kind: RayCluster
   resource: rayclusters
   pods:
-    - spec: spec.headGroupSpec.template.spec
-    - spec: spec.workerGroupSpecs[].template.spec
-      replicas: ["spec.workerGroupSpecs[].replicas"]
+    - &head {within: spec, spec: headGroupSpec.template.spec}
+    - &workers
+      within: spec.workerGroupSpecs[]
+      spec: template.spec
+      replicas: [replicas]
+      minReplicas: minReplicas
+      maxReplicas: maxReplicas
+      times: numOfHosts
+- group: ray.io
+  kind: RayService
+  resource: rayservices
+  pods:
+    - {<<: *head, within: spec.rayClusterConfig}
+    - {<<: *workers, within: "spec.rayClusterConfig.workerGroupSpecs[]"}
+- group: ray.io
+  kind: RayJob
+  resource: rayjobs
+  pods:
+    - {<<: *head, within: spec.rayClusterSpec}
+    - {<<: *workers, within: "spec.rayClusterSpec.workerGroupSpecs[]"}
+    - {spec: spec.submitterPodTemplate.spec}
+- group: ray.io
+  kind: RayCronJob
+  resource: raycronjobs
+  pods:
+    - {<<: *head, within: spec.jobTemplate.rayClusterSpec}
+    - {<<: *workers, within: "spec.jobTemplate.rayClusterSpec.workerGroupSpecs[]"}
+    - {spec: spec.jobTemplate.submitterPodTemplate.spec}
+
+- group: leaderworkerset.x-k8s.io
+  kind: LeaderWorkerSet
+  resource: leaderworkersets
+  pods:
+    - {spec: spec.leaderWorkerTemplate.leaderTemplate.spec, replicas: [spec.replicas]}
+    - spec: spec.leaderWorkerTemplate.workerTemplate.spec
+      replicas: [spec.replicas]
+      times: spec.leaderWorkerTemplate.size
+      leader: spec.leaderWorkerTemplate.leaderTemplate
+- group: jobset.x-k8s.io
+  kind: JobSet
+  resource: jobsets
+  pods:
+    - within: spec.replicatedJobs[]
+      spec: template.spec.template.spec
+      replicas: [template.spec.parallelism]
+      maxReplicas: template.spec.completions
+      times: replicas
 - group: batch.volcano.sh
   kind: Job
   resource: jobs
@@ -119,3 +189,48 @@
     - spec: spec.tasks[].template.spec
       replicas: ["spec.tasks[].replicas"]
       schedulerName: spec.schedulerName
+
+# A Rollout with a workloadRef has no template: the Deployment that it names is checked instead.
+- {group: argoproj.io, kind: Rollout, resource: rollouts, pods: *replicated}
+- group: argoproj.io
+  kind: Workflow
+  resource: workflows
+  pods:
+    - &template
+      within: spec
+      spec: templates[]
+      containers: [container, script, "containerSet.containers[]", "sidecars[]"]
+      containerName: main
+      annotations: [podMetadata.annotations, .metadata.annotations]
+      defaults: templateDefaults
+      inherits:
+        # An inline template has these from the template that holds it.
+        - {path: "templates[].nodeSelector"}
+        - {path: "templates[].affinity"}
+        - {path: "templates[].tolerations"}
+        - {path: nodeSelector}
+        - {path: affinity}
+        - {path: tolerations}
+        - {path: schedulerName}
+        - {path: resourceClaims}
+        - {path: podPriorityClassName, field: priorityClassName}
+      patches: [podSpecPatch, .podSpecPatch]
+      parameters: true
+      notConsidered: [how many steps run at once, "the node selector, affinity and tolerations of a calling template"]
+    - &step {<<: *template, spec: "templates[].steps[][].inline"}
+    - &task {<<: *template, spec: "templates[].dag.tasks[].inline"}
+- group: argoproj.io
+  kind: CronWorkflow
+  resource: cronworkflows
+  pods:
+    - {<<: *template, within: spec.workflowSpec}
+    - {<<: *step, within: spec.workflowSpec}
+    - {<<: *task, within: spec.workflowSpec}
+- group: argoproj.io
+  kind: WorkflowTemplate
+  resource: workflowtemplates
+  pods: &library
+    - {<<: *template, partial: true}
+    - {<<: *step, partial: true}
+    - {<<: *task, partial: true}
+- {group: argoproj.io, kind: ClusterWorkflowTemplate, resource: clusterworkflowtemplates, pods: *library}

@@ -91,3 +91,9 @@ oldObject == null
 : object.?spec.?jobTemplate.?spec.?template.?spec.hasValue() ? ({{ include "gpuslice.cel.mayConcernGpus" "object.spec.jobTemplate.spec.template.spec" }})
 : true
 {{- end }}
+
+{{/* Controllers update their objects all the time, and Argo writes a Workflow's status through the main resource. */}}
+{{- define "gpuslice.cel.mayChangePods" -}}
+oldObject == null || request.?dryRun.orValue(false) || !object.?spec.hasValue()
+|| object.?spec != oldObject.?spec || object.?metadata.?annotations != oldObject.?metadata.?annotations
+{{- end }}

@@ -67,5 +67,6 @@ webhooks:
 {{- $workloads = append $workloads (dict "apiGroups" (list $group) "apiVersions" (list "*") "operations" (list "CREATE" "UPDATE") "resources" $names) }}
 {{- end }}
 {{- include "gpuslice.hook" (dict "root" . "name" "workloads" "route" "validate" "rules" $workloads "conditions" (dict
+  "may-change-pods" (include "gpuslice.cel.mayChangePods" .)
   "may-concern-gpus" (include "gpuslice.cel.workloadMayConcernGpus" .)
   "not-part-of-gpuslice" $notOurs)) }}

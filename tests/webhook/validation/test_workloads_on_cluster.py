@@ -11,7 +11,7 @@ from gpuslice.kube.errors import Refused
 from gpuslice.kube.paths import node_path
 from tests.builders import MEMORY
 from tests.cluster import container, gpu_pod, metric, wait_for
-from tests.webhook.objects import deployment, every_kind, manifest
+from tests.webhook.objects import ARGO, deployment, every_kind, manifest
 
 pytestmark = pytest.mark.usefixtures("custom_kinds")
 
@@ -34,9 +34,8 @@ def test_every_kind_is_checked_and_none_is_changed(cluster):
     for obj, paths in every_kind(999_999):
         with pytest.raises(Refused) as denial:
             cluster.create(obj, dry_run=True)
-        assert sorted(re.findall(r"(\S+)\.resources\.limits\S+ 999999 MiB can never", str(denial.value))) == sorted(
-            paths
-        )
+        named = re.findall(r"(\S+)\.resources(?:PerNode)?\.limits\S+ 999999 MiB can never", str(denial.value))
+        assert sorted(named) == sorted(paths)
 
     for obj, _ in every_kind(1000):
         admitted = json.dumps(cluster.create(obj, dry_run=True)["spec"])
@@ -51,6 +50,29 @@ def test_a_kind_from_the_settings_is_previewed_stage_by_stage(cluster):
 
     assert "spec.stages[0].pod.spec: 2 of 2 replicas fit now" in said
     assert "spec.stages[1].pod.spec: 2 of 5 replicas fit now" in said
+
+
+def test_a_controllers_updates_of_a_workflow_do_not_call_the_webhook_and_a_users_do(cluster, match_conditions):
+    def spec(limits):
+        return {"templates": [{"name": "train", "container": container("", limits)}]}
+
+    def calls():
+        lines = cluster.kubectl("get", "--raw", "/metrics").stdout.splitlines()
+        counts = (line for line in lines if line.startswith("apiserver_admission_webhook_request_total"))
+        return sum(float(line.split()[-1]) for line in counts if '"workloads.' in line and "UPDATE" in line)
+
+    path, before = cluster.api.path_of(cluster.create(manifest(ARGO, "Workflow", spec(1000)))), calls()
+
+    for phase in ("Running", "Succeeded"):
+        cluster.api.patch(path, {"metadata": {"labels": {"phase": phase}}, "status": {"phase": phase}})
+    assert calls() == before or not match_conditions
+
+    with pytest.raises(Refused, match=r"spec.templates\[0\].container.resources.limits.* can never fit"):
+        cluster.api.patch(path, {"spec": spec(999_999)})
+    assert calls() > before
+    annotated = cluster.kubectl("annotate", "workflow", "sample", f"{names.POLICY}=spread").stderr
+    assert "pods do not inherit it; move it to spec.templates[0].metadata.annotations" in annotated
+    cluster.api.delete(path)
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.iterdir()), ids=lambda file: file.name)
