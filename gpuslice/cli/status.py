@@ -11,7 +11,7 @@ from gpuslice.cli.inspection.installs import find_install, read_settings
 from gpuslice.cli.inspection.invocation import Format, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, Piece, duration, print_json, seconds_since, styled
 from gpuslice.cli.options import Context, Kubeconfig
-from gpuslice.core.errors import counted
+from gpuslice.core.errors import counted, listed
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
 
@@ -76,6 +76,9 @@ def _show_node(page: Page, node: Json) -> None:
         page.table([[index, *filter(None, [card["model"]]), styled(card["uuid"], "dim")]], "  ")
         page.paragraph(card["reason"], styled("     not offered: ", "yellow"))
         _show_tenants(page, card["tenants"])
+    for lost in node["lost"]:
+        loss = f"card {lost['uuid']}, held by {listed(lost['pods'])}, {lost['state']}. {lost['fix']}"
+        page.paragraph(loss, styled("  lost: ", "red"))
 
 
 def _card_row(page: Page, card: Json) -> list[Piece]:

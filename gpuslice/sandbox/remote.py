@@ -35,12 +35,22 @@ def take_orders(sandbox: Sandbox) -> None:
     sandbox.plane.background.call(asyncio.start_unix_server(obey, sandbox.plane.directory / _SOCKET))
 
 
+def is_surrounding_sandbox(server: str) -> bool:
+    """Whether this is the URL of the API server of the sandbox that this process runs in."""
+    with suppress(OSError):
+        return server in (_folder() / "kubeconfig").read_text(errors="replace") and (_folder() / _SOCKET).exists()
+    return False
+
+
+def _folder() -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("KUBECONFIG") or "/").parent)
+
+
 def give_order(order: Literal["stop", "start"]) -> None:
     """Sends `stop` or `start` to the surrounding sandbox, and waits until it is done."""
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or Path(os.environ.get("KUBECONFIG") or "/").parent)
     with socket.socket(socket.AF_UNIX) as connection:
         try:
-            connection.connect(str(folder / _SOCKET))
+            connection.connect(str(_folder() / _SOCKET))
         except OSError:
             raise SandboxError(
                 "not inside a running sandbox; run this under `gpuslice sandbox run -- COMMAND`, "

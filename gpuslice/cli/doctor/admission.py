@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from certs.identity import CA_FILE
 from certs.injection import parse_bundle, trusted_by
-from gpuslice.cli.doctor.cluster_state import ClusterState
+from gpuslice.cli.doctor.cluster_state import NEW_SANDBOX, ClusterState
 from gpuslice.cli.doctor.diagnosis import CannotCheck, Diagnosis
 from gpuslice.cli.inspection.installs import ADMISSION_API
 from gpuslice.cli.inspection.invocation import unless_refused
@@ -90,7 +90,8 @@ def _from_refusal(survey: ClusterState, error: KubeError) -> Diagnosis | None:
     if other := _OTHER_SETTINGS.search(denial[2]):
         problem = f"`serve` runs with settings {other[1]}, and the ConfigMap now holds {survey.settings.digest}."
         fix = f"Run `{survey.kubectl} rollout restart deploy/{survey.install.scheduler}`."
-        return Diagnosis("settings-differ", problem, f"{fix} Change settings with `helm upgrade`, which does that.")
+        fix = NEW_SANDBOX if survey.in_sandbox else f"{fix} Change settings with `helm upgrade`, which does that."
+        return Diagnosis("settings-differ", problem, fix)
     if other := _OTHER_SCHEDULER.search(denial[2]):
         return _taken_by_another_webhook(other[1])
     if "mutating webhook" in denial[2]:

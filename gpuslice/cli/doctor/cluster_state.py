@@ -25,6 +25,9 @@ from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError
 from gpuslice.kube.paths import PODS, object_path
+from gpuslice.sandbox.remote import is_surrounding_sandbox
+
+NEW_SANDBOX = "A sandbox has no Helm release: end it, and run `gpuslice sandbox run` again. `--config` gives settings."
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,14 @@ class ClusterState:
     @property
     def restore(self) -> str:
         """The fix for any object of the chart that was edited or deleted."""
+        if self.in_sandbox:
+            return NEW_SANDBOX
         release, namespace = self.install.name, self.install.namespace
         return f"Restore it with `helm upgrade {release} CHART -n {namespace} --reuse-values`, or apply the YAML again."
+
+    @property
+    def in_sandbox(self) -> bool:
+        return is_surrounding_sandbox(self.kube.credentials.server)
 
     def is_ours(self, pod: Pod) -> bool:
         labels = labels_of(pod)

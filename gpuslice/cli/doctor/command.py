@@ -12,6 +12,7 @@ from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.device_classes import check_device_classes
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.cli.doctor.enforcement import check_enforcement, what_nodes_enforce
+from gpuslice.cli.doctor.lost_cards import check_lost_cards
 from gpuslice.cli.doctor.nodes import check_nodes
 from gpuslice.cli.doctor.old_systems import check_old_systems
 from gpuslice.cli.doctor.permissions import check_permissions
@@ -36,7 +37,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "scheduler": [check_scheduler, check_device_classes],
     "webhook": [check_admission],
     "device plugin": [check_plugin],
-    "nodes and cards": [check_unreadable, check_nodes, check_enforcement],
+    "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
     "other systems": [check_old_systems],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}

@@ -9,7 +9,7 @@ from allocator.preemption.eviction import list_budgets
 from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
-from gpuslice.cli.explain.placed import explain_placed
+from gpuslice.cli.explain.placed import explain_placed, node_of
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.cli.explain.workloads import (
     controller_kind,
@@ -104,7 +104,7 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
         install = await find_install(kube, release)
         settings = await read_settings(kube, install)
         if not waiting:
-            return explain_placed(pod, settings)
+            return explain_placed(pod, settings, await node_of(kube, pod, settings))
         ledger, _ = await load_ledger(kube, settings)
     except Refused as refusal:
         if refusal.status != 403:

@@ -1,7 +1,10 @@
 """Explains a pod that is bound to a node, or has finished."""
 
 from allocator.backends.registry import backend_for
+from allocator.state.info import NodeInfo, node_info
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
+from gpuslice.cli.inspection.invocation import unless_refused
+from gpuslice.cli.inspection.lost_cards import loss_of
 from gpuslice.cli.inspection.pod_state import NORMAL_WAITS, condition, container_states, with_message
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant
@@ -11,18 +14,33 @@ from gpuslice.core.pods import is_unbacked_mirror
 from gpuslice.core.rawjson import annotations_of, mapping
 from gpuslice.core.request.parse import read_request
 from gpuslice.core.settings.install import Settings
+from gpuslice.kube.client import Kube
+from gpuslice.kube.paths import node_path
 
 _NO_RETRY = "Kubelet never retries such a pod: delete it and create it again."
 
 
-def explain_placed(pod: Pod, settings: Settings | None) -> Explanation:
-    """Says where the pod runs and what it holds, or why it failed. `settings` is None if the user may not read them."""
+async def node_of(kube: Kube, pod: Pod, settings: Settings) -> NodeInfo | None:
+    """The pod's node, with only its name if it has been deleted. None if the pod has none, or it may not be read."""
+
+    async def read(name: str) -> NodeInfo:
+        node = await kube.find(node_path(name))
+        return node_info(node, backend_for(settings)) if node else NodeInfo(name)
+
+    return await unless_refused(read(pod["spec"]["nodeName"]), None) if pod["spec"].get("nodeName") else None
+
+
+def explain_placed(pod: Pod, settings: Settings | None, host: NodeInfo | None = None) -> Explanation:
+    """Says where the pod runs and what it holds, or why it failed. What the user may not read is given as None."""
     node, status = pod["spec"].get("nodeName", "no node"), mapping(pod, "status")
     grants = backend_for(settings or Settings()).read_holding(pod).grants
+    losses = {g.uuid: loss for g in grants if host and (loss := loss_of(g.uuid, host))}
     if status.get("phase") == "Succeeded":
         return Explanation("finished", f"finished on {node}, and holds no card")
     if status.get("phase") == "Failed":
-        return _failed(pod, node, settings or Settings())
+        explanation = _failed(pod, node, settings or Settings())
+        explanation.details += (f"Its card {uuid} {loss.state}." for uuid, loss in losses.items())
+        return explanation
 
     if is_unbacked_mirror(pod):
         summary = f"is a mirror pod with no static pod behind it on {node}, so nothing runs, and it holds no card"
@@ -31,6 +49,11 @@ def explain_placed(pod: Pod, settings: Settings | None) -> Explanation:
     running = status.get("phase") == "Running"
     explanation = Explanation("running" if running else "starting", f"{'runs' if running else 'is starting'} on {node}")
     explanation.details += map(_share, grants)
+    if losses:
+        explanation.summary += ", but " + ", and ".join(f"its card {uuid} {x.state}" for uuid, x in losses.items())
+        explanation.fixes += dict.fromkeys(loss.fix for loss in losses.values())
+    elif grants and settings and host is None:
+        explanation.details.append("Whether its cards are well is not known: that needs read access to its node.")
     if "deletionTimestamp" in pod["metadata"]:
         explanation.details.append("It is terminating, and keeps what it holds until it has gone.")
     if settings and not grants:

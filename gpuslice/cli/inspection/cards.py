@@ -9,7 +9,8 @@ from allocator.scheduling.placer import Placer
 from allocator.state.demand import demand_of
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from allocator.state.room import CardRoom
+from allocator.state.room import NO_ROOM, CardRoom
+from gpuslice.cli.inspection.lost_cards import lost_cards
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant
@@ -27,10 +28,11 @@ _WHERE_A_POD_MAY_GO = ("nodeSelector", "affinity", "tolerations")
 def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
     """Reports each GPU node's cards and pods. `namespace` filters the pods listed, but not the totals."""
     reports = []
-    for name, room in sorted(ledger.rooms.items()):
-        info = ledger.nodes[name].info
+    for name, node in sorted(ledger.nodes.items()):
+        # A node that has been deleted has no room, and may still have pods.
+        info, room = node.info, ledger.rooms.get(name, NO_ROOM)
         tenants: dict[str, list[Json]] = {}
-        for pod in sorted(ledger.nodes[name].tenants.values(), key=lambda pod: pod.key):
+        for pod in sorted(node.tenants.values(), key=lambda pod: pod.key):
             for grant in pod.grants if namespace in (None, pod.namespace) else ():
                 tenants.setdefault(grant.uuid, []).append(_tenant(pod, grant))
         if info.offer is None and not info.problem and not tenants:
@@ -48,11 +50,16 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
             for uuid, pods in tenants.items()
         ]
         cordoned = any(taint.key == "node.kubernetes.io/unschedulable" for taint in info.taints)
-        closed = ledger.nodes[name].why_closed(for_operator=True) or ("the node is cordoned" if cordoned else "")
+        closed = node.why_closed(for_operator=True) or ("the node is cordoned" if cordoned else "")
         warnings = list(info.offer.inventory.warnings) if info.offer else []
         about = {"name": name, "closed": closed, "warnings": warnings}
         enforces = list(info.offer.inventory.enforces) if info.offer else []
-        reports.append({**about, "enforces": enforces, "cards": cards, "notOffered": not_offered})
+        lost = [
+            {"uuid": uuid, "state": loss.state, "fix": loss.fix, "pods": keys}
+            for uuid, loss, pods in lost_cards(node)
+            if (keys := [pod.key for pod in pods if namespace in (None, pod.namespace)])
+        ]
+        reports.append({**about, "enforces": enforces, "cards": cards, "notOffered": not_offered, "lost": lost})
     return reports
 
 

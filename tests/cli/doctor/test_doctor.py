@@ -24,6 +24,7 @@ from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
 from gpuslice.deviceplugin.kubelet.owners import other_owners
 from gpuslice.kube.errors import Refused
 from gpuslice.kube.paths import node_path, object_path, pod_path
+from gpuslice.sandbox import remote
 from gpuslice.sandbox.chart import render
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from gpuslice.sandbox.processes import free_port
@@ -282,6 +283,15 @@ def test_a_webhook_configuration_that_was_deleted(changes):
     assert "helm upgrade" in finding(changes, "webhook-missing", "ValidatingWebhookConfiguration")["fix"]
 
 
+def test_no_helm_upgrade_is_advised_for_the_surrounding_sandbox(changes, monkeypatch):
+    changes.delete(hooks_path("validating"))
+    remote.take_orders(changes.cluster.sandbox)
+    monkeypatch.setenv(remote.FOLDER_VARIABLE, str(changes.cluster.plane.directory))
+    fix = finding(changes, "webhook-missing")["fix"]
+    assert "gpuslice sandbox run" in fix and "helm upgrade" not in fix
+    assert not remote.is_surrounding_sandbox("https://another-cluster.invalid")
+
+
 @pytest.mark.parametrize("policy", ["Fail", "Ignore"])
 def test_a_ca_bundle_that_serve_may_not_repair(changes, policy):
     changes.edit(ROLE, without_verb("mutatingwebhookconfigurations", "patch"))
@@ -414,6 +424,35 @@ def test_outside_use_is_not_mistaken_for_overbooking(changes):
     assert figures == {(10000, 8192, 0), (0, 8192, 8192)}
     text = run(changes.cluster.kubeconfig, "status").stdout
     assert "outside use: processes with no share use 8192 MiB" in text and "overbooked" not in text
+
+
+def test_a_pod_whose_card_fails_or_vanishes(changes):
+    cluster = changes.cluster
+    cluster.create(gpu_pod("tenant", 1024))
+    uuid = cluster.wait_placed("tenant").containers["main"][0].uuid
+    cluster.wait_running("tenant")
+    changes.add_nodes(gpu_node("spare"))
+    cards = simulated_cards("gpu-1", [16384] * 2)
+    failing = [replace(card, healthy=card.uuid != uuid, reason="Xid 79") for card in cards]
+    for left, also, state in (
+        (failing, ["card-unhealthy"], "is unhealthy: Xid 79"),
+        ([card for card in cards if card.uuid != uuid], [], "is no longer in the node's inventory"),
+        ([], [], "is unaccounted for: no device plugin lists the node's cards"),
+    ):
+        annotations = Node("gpu-1", left).manifest()["metadata"]["annotations"]
+        changes.edit(node_path("gpu-1"), lambda node, kept=annotations: node["metadata"].update(annotations=kept))
+        found = findings(changes, "card-lost", *also)["card-lost"]
+        assert found["problem"] == f"Pod default/tenant holds card {uuid} of node gpu-1, which {state}."
+        assert found["severity"] == "problem"
+        explained = run_json(cluster.kubeconfig, "explain", "tenant")
+        assert (explained["summary"], explained["fixes"]) == (
+            f"runs on gpu-1, but its card {uuid} {state}",
+            [found["fix"]],
+        )
+        text = " ".join(run(cluster.kubeconfig, "status").stdout.split())
+        assert f"lost: card {uuid}, held by default/tenant, {state}. {found['fix']}" in text
+    cluster.api.delete(pod_path("default", "tenant"), params={"gracePeriodSeconds": "0"})
+    findings(changes)
 
 
 def test_a_card_that_shrank_under_its_tenant(changes):
