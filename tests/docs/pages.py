@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 # Every example fits on these.
-NODES = ["gpu-1=2x81920", Node("gpu-2", simulated_cards("gpu-2", [23034], "NVIDIA L4"))]
+NODES = ["gpu-1=2x81920", Node("gpu-2", simulated_cards("gpu-2", [22500], "NVIDIA L4"))]
 
 
 def elements(page, *types):
