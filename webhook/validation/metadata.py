@@ -32,6 +32,9 @@ _OURS_MISTAKEN = re.compile(rf"{re.escape(names.PREFIX)}.*(mem|core|gpu|fraction
 _KAI: dict[str, Role] = {"gpu-fraction": "memoryPercent", "gpu-memory": "memory", "gpu-fraction-num-devices": "count"}
 _NO_QUEUES = "gpuslice schedules these pods and has no queues; remove it, and cap them with a ResourceQuota or Kueue"
 _NO_GANGS = "gpuslice schedules these pods one by one, not as a group; remove it, or let Kueue admit them together"
+_NEEDS_VOLCANO = (
+    ". Volcano creates a Job's pods only after its own scheduler admits the Job; if that is gone, write a batch/v1 Job"
+)
 _NO_HINTS = f"gpuslice chooses the cards; remove it, and steer that with {names.USE_MODELS} or {names.POLICY}"
 # What other schedulers read, with why it has no effect on a pod that we schedule.
 _FOR_OTHER_SCHEDULERS = {
@@ -72,19 +75,22 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
         and not is_theirs(pods.template, settings)
     ]
     found: dict[str, Finding] = {}
+    wants_no_device = not any(_may_want_a_device(pods.template) for pods in checked)
     for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
         is_label = path_keys(path)[-2:-1] == ("labels",)
-        if message := _message(key, value, is_label, pods, settings):
+        if wants_no_device and not is_label and value and deciding_annotations({key: value}):
+            found.setdefault(path, Finding(path, f"no container asks for a GPU; {_instead('memory', settings)}"))
+        elif message := _message(key, value, is_label, pods, settings):
             found.setdefault(path, Finding(path, message))
     return list(found.values())
 
 
 def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
     """Warns about the queue and the gang of a Volcano or Kubeflow job whose pods we schedule."""
+    replaces_volcano = group == "batch.volcano.sh" and "volcano" in settings.our_schedulers
     # Volcano's webhook fills in its scheduler's name, but not in a file.
-    unnamed_is_ours = group == "batch.volcano.sh" and "volcano" in settings.our_schedulers
     ours = (
-        _is_scheduled_by_us(pods, settings) or (unnamed_is_ours and not pods.template.spec.get("schedulerName"))
+        _is_scheduled_by_us(pods, settings) or (replaces_volcano and not pods.template.spec.get("schedulerName"))
         for pods in checked
     )
     if group not in _QUEUE_FIELDS or not any(ours):
@@ -93,7 +99,8 @@ def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: 
     policy = mapping(workload, *keys)
     gang = policy.get("minAvailable")
     fields = (("queue", policy.get("queue"), _NO_QUEUES), ("minAvailable", type(gang) is int and gang > 1, _NO_GANGS))
-    return [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
+    found = [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
+    return [f.with_suffix(_NEEDS_VOLCANO) for f in found[:1]] + found[1:] if replaces_volcano else found
 
 
 def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator[tuple[str, str, str, Pods]]:
@@ -156,6 +163,10 @@ def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Setting
     if meant or NVIDIAS_PARTS.fullmatch(key) or _OURS_MISTAKEN.match(key):
         return f"this asks for nothing here; {_instead(meant.role if meant else 'memory', settings)}"
     return None
+
+
+def _may_want_a_device(template: PodTemplate) -> bool:
+    return template.partial or any("/" in name for c in containers_of(template.spec) for name in c.limits | c.requests)
 
 
 def _is_scheduled_by_us(pods: Pods, settings: Settings) -> bool:

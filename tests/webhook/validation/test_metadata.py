@@ -126,6 +126,17 @@ def test_metadata_that_only_describes_a_pod_or_that_a_system_wrote_draws_no_warn
     assert paths(plain(annotations=annotations, labels={"gpu": "1", "hami.io/webhook": "ignore"})) == []
 
 
+def test_a_choice_of_cards_draws_a_warning_when_nothing_in_the_object_asks_for_one():
+    chosen = {"nvidia.com/use-gputype": "T4"}
+    service = inference_service(1000)
+    service["metadata"]["annotations"] = chosen
+    service["spec"]["transformer"] = {"containers": [container("main", {})]}
+
+    assert f"use-gputype]: no container asks for a GPU; write {MEMORY}" in warnings(plain(annotations=chosen))
+    assert paths(deployment({}, annotations=chosen)) == ["spec.template.metadata.annotations[nvidia.com/use-gputype]"]
+    assert paths(service) == []
+
+
 def test_hamis_opt_out_and_a_card_choice_in_a_label_are_said_to_have_no_effect():
     said = warnings(gpu_pod("p", 1000, labels={"hami.io/webhook": "ignore", names.USE_MODELS: "T4"}))
     workload = deployment(1000)
@@ -147,6 +158,7 @@ def test_a_volcano_jobs_queue_and_gang_have_no_effect_under_our_alias(limits, na
 
     assert paths(job, aliased) == ["spec.queue", "spec.minAvailable"]
     assert "spec.queue: has no effect; gpuslice schedules these pods and has no queues" in warnings(job, aliased)
+    assert "only after its own scheduler admits the Job" in admit(job, aliased)[1].warnings[0].message
     assert paths(volcano_job(limits, minAvailable=1, **named), aliased) == []
 
 
