@@ -112,6 +112,8 @@ MOVES = {
     "gpuslice.cli.inspection.explaining.placed": "gpuslice.cli.explain.placed",
     "gpuslice.cli.inspection.explaining.waiting": "gpuslice.cli.explain.waiting",
     "gpuslice.cli.inspection.explaining.workloads": "gpuslice.cli.explain.workloads",
+    "gpuslice.cli.inspection.pod_state:condition": "gpuslice.core.pods:condition",
+    "gpuslice.cli.inspection.pod_state:is_ready": "gpuslice.core.pods:is_ready",
     "gpuslice.cli.inspection.terminal:listed": "gpuslice.core.errors:listed",
     "gpuslice.core.admission_settings": "gpuslice.core.settings.admission",
     "gpuslice.core.dialects": "gpuslice.core.settings.dialects",

@@ -245,6 +245,12 @@ rules:
   - list
   - watch
 - apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
   - scheduling.k8s.io
   resources:
   - priorityclasses
@@ -1167,6 +1173,40 @@ webhooks:
     expression: |-
       request.?namespace.orValue('') != "gpuslice-system"
       || object.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'gpuslice'
+- name: scale-previews.gpuslice.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  failurePolicy: Ignore
+  timeoutSeconds: 5
+  clientConfig:
+    service:
+      name: gpuslice
+      namespace: gpuslice-system
+      port: 443
+      path: /validate/fail-open
+  rules:
+  - apiGroups:
+    - apps
+    apiVersions:
+    - v1
+    operations:
+    - UPDATE
+    resources:
+    - deployments/scale
+    - replicasets/scale
+    - statefulsets/scale
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - UPDATE
+    resources:
+    - replicationcontrollers/scale
+  matchConditions:
+  - name: dry-run
+    expression: request.?dryRun.orValue(false)
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema

@@ -57,6 +57,9 @@ class NoCluster:
     def device_class_of(self, resource: str) -> str | None:
         return None
 
+    def nodes_for(self, spec: Json) -> dict[str, bool]:
+        return {}
+
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         return Preview(None, {}, "no node offers a GPU yet", 0)
 

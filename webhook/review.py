@@ -1,12 +1,14 @@
 """Parses AdmissionReview v1 requests and encodes the responses."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.objects import Object, Pod
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.replies import parse_reply
 from webhook.outcome import Outcome
@@ -23,6 +25,13 @@ class MalformedReview(GpusliceError):
         self.uid = uid
 
 
+class Present(NamedTuple):
+    """The unfinished pods and the ReplicaSets that a workload's selector matches. Some may be another's."""
+
+    pods: Sequence[Pod] = ()
+    replica_sets: Sequence[Object] = ()
+
+
 @dataclass(slots=True)
 class Review:
     object: Json
@@ -35,6 +44,10 @@ class Review:
     user: str = ""
     dry_run: bool = False
     uid: str = ""
+    # The apiVersion and the plural of the object that a subresource belongs to.
+    resource: tuple[str, str] | None = None
+    # None unless they were read for this review.
+    present: Present | None = None
 
 
 def parse_review(body: bytes) -> Review:
@@ -60,17 +73,20 @@ def parse_review(body: bytes) -> Review:
 
     kind = take(request, "kind", dict)
     operation = take(request, "operation", str)
+    subresource, parent = take(request, "subResource", str, ""), mapping(request, "resource")
+    api_version = f"{parent.get('group') or ''}/{parent.get('version')}".lstrip("/")
     return Review(
         object=take(request, "object", dict, {} if operation == "DELETE" else None),
         kind=take(kind, "kind", str, within="request.kind"),
         group=take(kind, "group", str, "", within="request.kind"),
         operation=operation,
-        subresource=take(request, "subResource", str, ""),
+        subresource=subresource,
         old_object=take(request, "oldObject", dict, None if operation == "UPDATE" else {}),
         namespace=take(request, "namespace", str, ""),
         user=take(take(request, "userInfo", dict, {}), "username", str, "", within="request.userInfo"),
         dry_run=take(request, "dryRun", bool, False),
         uid=uid,
+        resource=(api_version, str(parent.get("resource"))) if subresource and parent else None,
     )
 
 

@@ -12,10 +12,12 @@ from gpuslice.core.errors import Finding
 from gpuslice.core.names import Install
 from gpuslice.core.rawjson import mapping
 from gpuslice.core.settings.install import Settings
+from gpuslice.kube.client import Kube
 from webhook.admission import mutate, validate
 from webhook.context import Context
 from webhook.metrics import RouteMetrics
 from webhook.outcome import Outcome
+from webhook.present import with_present
 from webhook.review import MalformedReview, Review, encode_failure, encode_outcome, parse_review
 
 # The API server takes 3 MiB of a new object and etcd holds 1.5 MiB of the old one. JSON escaping can grow both
@@ -25,25 +27,32 @@ LARGEST_BODY = 32 * 2**20
 log = logging.getLogger(__name__)
 
 
-def build_app(settings: Settings, cluster: ClusterView, install: Install) -> web.Application:
-    """Serves /mutate and /validate. Under /fail-open, an error in gpuslice admits the object with a warning."""
+def build_app(settings: Settings, cluster: ClusterView, install: Install, kube: Kube | None = None) -> web.Application:
+    """Serves /mutate and /validate. Under /fail-open, an error in gpuslice admits the object with a warning.
+
+    Without `kube`, the preview of an update cannot count the workload's own pods, and says so.
+    """
     context = Context(settings, cluster, install)
     app = web.Application(client_max_size=LARGEST_BODY)
     for route, decide in (("mutate", mutate), ("validate", validate)):
-        app.router.add_post(f"/{route}", _handler(route, decide, context, fail_open=False))
-        app.router.add_post(f"/{route}/fail-open", _handler(route, decide, context, fail_open=True))
+        app.router.add_post(f"/{route}", _handler(route, decide, context, None, fail_open=False))
+        app.router.add_post(f"/{route}/fail-open", _handler(route, decide, context, kube, fail_open=True))
     return app
 
 
-def _handler(route: str, decide: Callable[[Review, Context], Outcome], context: Context, *, fail_open: bool) -> Handler:
+def _handler(
+    route: str, decide: Callable[[Review, Context], Outcome], context: Context, kube: Kube | None, *, fail_open: bool
+) -> Handler:
     metrics = RouteMetrics(route)
 
-    def answer(body: bytes) -> tuple[str, int, bytes]:
+    async def answer(body: bytes) -> tuple[str, int, bytes]:
         try:
             review = parse_review(body)
         except MalformedReview as error:
             return "malformed", 400, encode_failure(error.uid, 400, f"gpuslice cannot read this review: {error}")
         try:
+            if kube and review.operation == "UPDATE":
+                review = await with_present(kube, review, context.settings)
             outcome = decide(review, context)
             reply = encode_outcome(review.uid, outcome)
         except Exception:
@@ -60,7 +69,7 @@ def _handler(route: str, decide: Callable[[Review, Context], Outcome], context: 
             message = f"gpuslice reads reviews of at most {LARGEST_BODY // 2**20} MiB"
             label, status, reply = "malformed", 413, encode_failure("", 413, message)
         else:
-            label, status, reply = answer(body)
+            label, status, reply = await answer(body)
         metrics.record(label, time.perf_counter() - started)
         return web.Response(body=reply, status=status, content_type="application/json")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from allocator.preemption.planning import companions
+from allocator.preemption.planning import companions, may_preempt
 from allocator.preemption.victims import Budget
 from allocator.query.evictions import likely_plan
 from allocator.query.host import Shortage, beyond_every_node, has_host_room, most_pods, shortages
@@ -20,7 +20,7 @@ from allocator.state.predicates import why_excluded
 from allocator.state.room import NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
-from gpuslice.core.cluster_view import NO_TURNOVER, Preview, PreviewCard, Turnover
+from gpuslice.core.cluster_view import NO_TURNOVER, PREEMPTION, Preview, PreviewCard, Turnover
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.other_plugins import needed_resources
 from gpuslice.core.pods import peak
@@ -58,10 +58,10 @@ def preview(
         return Preview(None, {}, "its many containers take too long to fit in a preview", 0, True, None, unknown)
 
     trial = snapshot.fork(rooms)
+    priority = spec.get("priority", priority_class.get("value", 0))
+    policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
     if placement is None:
         reason = _describe(ledger, demand, trial, {n: n for n in allowed}) if rooms else _describe_exclusions(excluded)
-        priority = spec.get("priority", priority_class.get("value", 0))
-        policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
         evicting = None
         if isinstance(priority, int) and policy != "Never":
             preemptor = PodInfo("", "", "", "", demand, priority=priority)
@@ -72,6 +72,8 @@ def preview(
     replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
     fitting, at_least, filled = _count_replicas(demand, trial, allowed, replicas, replaced)
     reason = _describe(ledger, demand, trial, filled) if fitting < replicas and not at_least else ""
+    if reason and isinstance(priority, int) and may_preempt(priority, policy, ledger):
+        unknown += (PREEMPTION,)
     cards = _cards(ledger, request, placement, rooms[placement.node])
     return Preview(placement.node, cards, reason, fitting, at_least, None, unknown)
 

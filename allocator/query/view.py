@@ -13,7 +13,7 @@ from allocator.query.taints import ExtendedResourceToleration, by_lasting_taints
 from allocator.scheduling.placer import Placer
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import REQUIRED, is_selected
+from allocator.state.predicates import REQUIRED, is_selected, why_excluded
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
@@ -148,6 +148,10 @@ class LedgerView:
 
     def advertises(self, resource: str) -> bool:
         return resource in self._current().resources
+
+    def nodes_for(self, spec: Json) -> dict[str, bool]:
+        nodes = (node.info for node in self._ledger.nodes.values() if node.info.uid)
+        return {info.name: bool(info.cards) for info in nodes if not why_excluded(spec, info)}
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         wanted = spec.get("priorityClassName")

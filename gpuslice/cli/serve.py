@@ -27,7 +27,7 @@ from gpuslice.cli.options import Kubeconfig, SettingsFile, load_settings
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.names import Install
 from gpuslice.core.settings.install import Settings
-from gpuslice.kube.client import connect
+from gpuslice.kube.client import Kube, connect
 from gpuslice.status_server import listening, status_app
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def serve(
             else:
                 certificates = from_directory(kube, install, tls_dir)
             running = [tasks.create_task(placement.run()), tasks.create_task(certificates.run())]
-            replica = _Replica(settings, install, placement, certificates)
+            replica = _Replica(settings, install, kube, placement, certificates)
 
             async with (
                 listening(status_app(lambda: replica.unready, replica.scrape), listen_host, status_port),
@@ -101,6 +101,7 @@ class _Replica:
 
     settings: Settings
     install: Install
+    kube: Kube
     placement: Allocator
     certificates: ServingCertificates
     # Why the readiness probe fails. Empty while it passes.
@@ -111,7 +112,7 @@ class _Replica:
         await self.certificates.ready.wait()
         self.unready = "listing nodes and pods"
         await self.placement.wait_until_synced()
-        app = webhook.server.build_app(self.settings, self.placement.view, self.install)
+        app = webhook.server.build_app(self.settings, self.placement.view, self.install, self.kube)
         app.on_response_prepare.append(self._close_when_draining)
         await servers.enter_async_context(listening(app, host, port, self.certificates.tls_context))
         # What exists now lives long. Leaving it out of full collections keeps them from pausing admission.

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple, Protocol
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ContainerRequest, PodRequest
 
+# In `Preview.not_considered`: the replicas that do not fit have a higher priority than some pod with a card.
+PREEMPTION = "preemption"
+
 
 @dataclass(frozen=True, slots=True)
 class NeverFits:
@@ -94,6 +97,9 @@ class ClusterView(Protocol):
 
     def device_class_of(self, resource: str) -> str | None:
         """The name of the DeviceClass that serves this extended resource."""
+
+    def nodes_for(self, spec: Json) -> Mapping[str, bool]:
+        """The nodes that the pod's selector, affinity and tolerations allow, and whether each offers a GPU."""
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         """Where the replicas would be scheduled now. `spec` is a pod spec, or the partial one of a template."""

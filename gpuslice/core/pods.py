@@ -112,6 +112,14 @@ def requests_during_resize(pod: Pod) -> dict[str, int] | None:
     return {name: max(old.get(name, 0), new.get(name, 0)) for name in ("cpu", "memory")}
 
 
+def condition(obj: Mapping[str, object], kind: str) -> Json:
+    return next((each for each in sequence(obj, "status", "conditions") if each["type"] == kind), {})
+
+
+def is_ready(obj: Mapping[str, object]) -> bool:
+    return condition(obj, "Ready").get("status") == "True"
+
+
 def is_finished(pod: Mapping[str, object]) -> bool:
     return mapping(pod, "status").get("phase") in ("Succeeded", "Failed")
 

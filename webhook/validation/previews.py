@@ -1,5 +1,7 @@
 """Describes, for a dry run, where the allocator would place each pod."""
 
+from collections.abc import Sequence
+
 import jsonpatch
 
 from gpuslice.core.cluster_view import ClusterView, Preview, PreviewCard
@@ -8,6 +10,9 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 from webhook.mutation.pod import node_name_as_affinity
 from webhook.templates.template import PodTemplate
+from webhook.updates.model import Rollout, Stall
+from webhook.updates.rollouts import ROOM_GIVEN_BACK
+from webhook.validation.rollouts import forecast
 
 # Each preview is a placement search, and admission shares a thread with the allocator.
 MOST_TEMPLATES = 8
@@ -17,13 +22,29 @@ _PREFIX = "gpuslice preview"
 def preview_lines(
     requests: list[tuple[PodTemplate, PodRequest]], cluster: ClusterView, *, updating: bool = False
 ) -> list[str]:
+    """Previews each template's replicas on top of the pods that the cluster has."""
+    unweighed = [ROOM_GIVEN_BACK] if updating else []
+    rollouts = [Rollout(max(template.replicas or 1, 1), not_considered=unweighed) for template, _ in requests]
+    return preview_rollouts(requests, rollouts, cluster)[0]
+
+
+def preview_rollouts(
+    requests: list[tuple[PodTemplate, PodRequest]], rollouts: Sequence[Rollout], cluster: ClusterView
+) -> tuple[list[str], list[Stall]]:
+    """The preview of each template's rollout, and why any of them will stall."""
     lines: list[str] = []
+    stalls: list[Stall] = []
     unweighed: list[str] = []
-    for template, request in requests[:MOST_TEMPLATES]:
-        preview = cluster.preview(_as_admitted(template.spec), request, max(template.replicas or 1, 1))
+    for (template, request), rollout in zip(requests[:MOST_TEMPLATES], rollouts, strict=False):
+        found = forecast(_as_admitted(template.spec), request, rollout, cluster)
         prefix = f"{_PREFIX} of {template.spec_path}" if len(requests) > 1 else _PREFIX
-        lines += [f"{prefix}: {line}" for line in _describe(preview, template.replicas or 1)]
-        unweighed += preview.not_considered + template.not_considered
+        place = _place(found.first, rollout) if found.first else []
+        lines += [f"{prefix}: {line}" for line in (*found.lines, *place, *rollout.remarks)]
+        stalls += filter(None, [found.stall])
+        unweighed += [*found.not_considered, *rollout.not_considered]
+        if not rollout.needed and not rollout.per_node:
+            continue
+        unweighed += template.not_considered
         # The API server applies these to a pod before we see it, and to a template not at all.
         if not template.is_pod:
             unweighed.append("quota")
@@ -35,10 +56,8 @@ def preview_lines(
         unweighed.append("the room that this object's other templates take")
     if len(requests) > MOST_TEMPLATES:
         unweighed.append(f"templates after the first {MOST_TEMPLATES}")
-    if updating:
-        unweighed.append("the room that this workload's present pods would give back")
     caveat = f"; not considered: {', '.join(dict.fromkeys(unweighed))}" if unweighed else ""
-    return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"]
+    return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"], stalls
 
 
 def _as_admitted(spec: Json) -> Json:
@@ -49,19 +68,13 @@ def _as_admitted(spec: Json) -> Json:
     return {**spec, "nodeName": None, **jsonpatch.apply_patch(pod, node_name_as_affinity(spec))["spec"]}
 
 
-def _describe(preview: Preview, replicas: int) -> list[str]:
-    if preview.node is None:
-        start = "would wait" if replicas == 1 else f"0 of {replicas} replicas fit now"
-        return [f"{start}: {preview.shortfall}", *_preemption(preview)]
-    subject = "would run" if replicas == 1 else "the first would run"
+def _place(preview: Preview, rollout: Rollout) -> list[str]:
+    subject = "would run" if rollout.replicas == 1 else f"the {'next' if rollout.placed else 'first'} would run"
     lines = [
         f"{subject} on node {preview.node}, {f'container {name}' if name else 'its container'} on {_card(card)}"
         for name, cards in preview.containers.items()
         for card in cards
     ]
-    if replicas > 1:
-        count = f"{'at least ' if preview.at_least else ''}{preview.replicas_fitting} of {replicas} replicas fit now"
-        lines.insert(0, f"{count}; the next would wait: {preview.shortfall}" if preview.shortfall else count)
     return lines + _preemption(preview)
 
 

@@ -1,6 +1,7 @@
 """Checks and previews the pod templates of a Deployment, a Job, an InferenceService and the like. It changes none."""
 
 from collections import Counter
+from itertools import islice
 from string import digits
 
 from gpuslice.core.errors import Finding
@@ -15,11 +16,13 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import templates_in, workload_kind
 from webhook.templates.template import PodTemplate
+from webhook.updates.model import Stall
+from webhook.updates.rollouts import rollout_of
 from webhook.validation.deferred import excuse_deferred, mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
 from webhook.validation.metadata import Pods, unread_metadata, unread_queue
 from webhook.validation.pod import check_template
-from webhook.validation.previews import preview_lines
+from webhook.validation.previews import MOST_TEMPLATES, preview_rollouts
 from webhook.validation.warnings import annotations_left_behind, requests_beside_containers
 
 # Bounds the time that one object can take: 64 templates of one container each, or fewer larger ones.
@@ -38,10 +41,27 @@ def validate_workload(review: Review, context: Context) -> Outcome:
         if not Counter(map(_identity, outcome.problems)) - Counter(map(_identity, before.problems)):
             note = ". This update is allowed, but new pods will be denied"
             return Outcome(warnings=[problem.with_suffix(note) for problem in outcome.problems] + outcome.warnings)
-    if requests and review.dry_run and not outcome.problems:
-        charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
-        outcome.preview = preview_lines(charged, context.cluster, updating=updating)
+    if requests and not outcome.problems and (review.dry_run or review.present is not None):
+        lines, stalls = _preview(review, kind, requests, context)
+        outcome.warnings[:0] = [stall.warning for stall in stalls]
+        outcome.preview = lines if review.dry_run else []
     return outcome
+
+
+def stalls_of(review: Review, context: Context) -> list[Stall]:
+    """Why the rollout of the reviewed workload will not finish. Empty if it will, or if that cannot be told."""
+    if (kind := workload_kind(review.group, review.kind, context.settings)) is None:
+        return []
+    return _preview(review, kind, _check(review.object, kind, review.namespace, context)[1], context)[1]
+
+
+def _preview(
+    review: Review, kind: WorkloadKind, requests: list[tuple[PodTemplate, PodRequest]], context: Context
+) -> tuple[list[str], list[Stall]]:
+    old = {template.spec_path: template for template in islice(templates_in(review.old_object, kind), _MOST_WORK)}
+    rollouts = [rollout_of(review, template, old.get(template.spec_path)) for template, _ in requests[:MOST_TEMPLATES]]
+    charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
+    return preview_rollouts(charged, rollouts, context.cluster)
 
 
 def _check(

@@ -7,11 +7,11 @@ from gpuslice.cli.inspection.pod_state import (
     NORMAL_WAITS,
     container_states,
     event_time,
-    is_ready,
     scheduler_message,
     with_message,
 )
 from gpuslice.core.objects import Pod
+from gpuslice.core.pods import is_ready
 from gpuslice.core.rawjson import mapping, sequence
 
 

@@ -10,6 +10,7 @@ from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.explain.placed import explain_placed, node_of
+from gpuslice.cli.explain.rollouts import with_stall
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.cli.explain.workloads import (
     controller_kind,
@@ -112,7 +113,8 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
         return _from_the_pod_alone(pod, waiting, refusal)
     scheduler_trouble = await unless_refused(why_scheduler_is_down(kube, install), "")
     device_classes, budgets = await _if_allowed(kube, DEVICE_CLASSES), await unless_refused(list_budgets(kube), None)
-    return explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)
+    explanation = explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)
+    return await with_stall(kube, pod, explanation, install, ledger)
 
 
 def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanation:

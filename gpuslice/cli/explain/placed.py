@@ -5,12 +5,12 @@ from allocator.state.info import NodeInfo, node_info
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.lost_cards import loss_of
-from gpuslice.cli.inspection.pod_state import NORMAL_WAITS, condition, container_states, with_message
+from gpuslice.cli.inspection.pod_state import NORMAL_WAITS, container_states, with_message
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant
 from gpuslice.core.errors import RUN_DOCTOR, counted
 from gpuslice.core.objects import Pod
-from gpuslice.core.pods import is_unbacked_mirror
+from gpuslice.core.pods import condition, is_unbacked_mirror
 from gpuslice.core.rawjson import annotations_of, mapping
 from gpuslice.core.request.parse import read_request
 from gpuslice.core.settings.install import Settings

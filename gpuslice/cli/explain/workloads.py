@@ -2,12 +2,14 @@
 
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.inspection.invocation import unless_refused
-from gpuslice.cli.inspection.pod_state import event_time, is_ready
+from gpuslice.cli.inspection.pod_state import event_time
 from gpuslice.core.errors import RUN_DOCTOR
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.rawjson import Json, mapping, sequence
+from gpuslice.core.pods import is_ready
+from gpuslice.core.rawjson import Json, mapping
 from gpuslice.kube.client import Kube
 from gpuslice.kube.paths import object_path
+from webhook.updates.model import controller_of
 
 # A CronJob suffixes its Jobs with the minutes since 1970. The range starts in 2019, above dates such as 20261225.
 _SCHEDULED_MINUTES = range(26_000_000, 100_000_000)
@@ -32,7 +34,7 @@ def of_kind(kind: str, refusals: list[Json], pods: list[Pod]) -> tuple[list[Json
     if kind in ("", "Pod"):
         return refusals, pods
     own_refusals = [event for event in refusals if event["involvedObject"].get("kind") == kind]
-    return own_refusals, [pod for pod in pods if _owner(pod).get("kind") == kind]
+    return own_refusals, [pod for pod in pods if controller_of(pod).get("kind") == kind]
 
 
 async def of_current_controllers(kube: Kube, name: str, refusals: list[Json]) -> list[Json]:
@@ -64,7 +66,7 @@ def standing_refusal(name: str, events: list[Json], pods: list[Pod], kind: str =
         return None
     last = max(own, key=event_time)
     owner, message = last["involvedObject"], last.get("message", "")
-    made = (pod["metadata"]["creationTimestamp"] for pod in pods if _owner(pod).get("uid") == owner.get("uid"))
+    made = (pod["metadata"]["creationTimestamp"] for pod in pods if controller_of(pod).get("uid") == owner.get("uid"))
     if max(made, default="") > event_time(last):
         return None
     fix = RUN_DOCTOR if "failed calling webhook" in message else "Change the pod template as that message says."
@@ -83,11 +85,7 @@ def pod_of_workload(name: str, pods: list[Pod]) -> Pod | None:
         well = is_ready(pod) or mapping(pod, "status").get("phase") == "Succeeded"
         return not well, pod["metadata"]["creationTimestamp"]
 
-    return max((pod for pod in pods if _belongs_to(name, _owner(pod))), key=need, default=None)
-
-
-def _owner(pod: Pod) -> Json:
-    return next((owner for owner in sequence(pod, "metadata", "ownerReferences") if owner.get("controller")), {})
+    return max((pod for pod in pods if _belongs_to(name, controller_of(pod))), key=need, default=None)
 
 
 def _belongs_to(workload: str, controller: Json) -> bool:

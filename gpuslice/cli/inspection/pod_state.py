@@ -2,20 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpuslice.core.objects import Object, Pod
+from gpuslice.core.objects import Pod
+from gpuslice.core.pods import condition
 from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.kube.client import Kube
 from gpuslice.kube.paths import object_path
 
 NORMAL_WAITS = ("ContainerCreating", "PodInitializing")
-
-
-def condition(obj: Object, kind: str) -> Json:
-    return next((each for each in sequence(obj, "status", "conditions") if each["type"] == kind), {})
-
-
-def is_ready(obj: Object) -> bool:
-    return condition(obj, "Ready").get("status") == "True"
 
 
 def gates_of(pod: Pod) -> list[str]:

@@ -27,6 +27,10 @@ rules:
     resources: [nodes]
     verbs: [patch]
   {{- end }}
+  # To preview `kubectl scale`. kube-scheduler's role lets us read ReplicaSets and the other kinds that scale.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get]
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]

@@ -70,3 +70,11 @@ webhooks:
   "may-change-pods" (include "gpuslice.cel.mayChangePods" .)
   "may-concern-gpus" (include "gpuslice.cel.workloadMayConcernGpus" .)
   "not-part-of-gpuslice" $notOurs)) }}
+
+{{- if $conditional }}
+{{- $scales := list
+  (dict "apiGroups" (list "apps") "apiVersions" (list "v1") "operations" (list "UPDATE") "resources" (list "deployments/scale" "replicasets/scale" "statefulsets/scale"))
+  (merge (dict "operations" (list "UPDATE") "resources" (list "replicationcontrollers/scale")) $core) }}
+{{- include "gpuslice.hook" (dict "root" . "name" "scale-previews" "route" "validate" "rules" $scales "conditions" (dict
+  "dry-run" "request.?dryRun.orValue(false)")) }}
+{{- end }}

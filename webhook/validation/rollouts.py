@@ -1,0 +1,133 @@
+"""Plays a rollout against the cluster's room: how many pods fit, whether it stalls, and what would let it finish."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gpuslice.core.cluster_view import PREEMPTION, ClusterView, Preview, Turnover
+from gpuslice.core.errors import counted, listed
+from gpuslice.core.objects import Pod
+from gpuslice.core.rawjson import Json
+from gpuslice.core.request.model import PodRequest
+from webhook.updates.in_place import as_daemon
+from webhook.updates.model import Rollout, Stall, is_placed, uids
+
+# Each node is a placement search, and admission shares a thread with the allocator.
+_MOST_NODES = 200
+
+
+class Forecast(NamedTuple):
+    lines: Sequence[str]
+    stall: Stall | None = None
+    # For the first pod that needs room, unless its place depends on when other pods end.
+    first: Preview | None = None
+    not_considered: Sequence[str] = ()
+
+
+def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: ClusterView) -> Forecast:
+    if rollout.per_node:
+        return _on_each_node(as_daemon(spec), request, rollout, rollout.per_node, cluster)
+    needed = rollout.needed
+    if not needed:
+        has = f"its {counted(rollout.replicas, 'replica')} already {'has' if rollout.replicas == 1 else 'have'} room"
+        return Forecast([f"nothing to wait for: {has if rollout.replicas else 'it needs no new pod'}"], rollout.blocker)
+
+    def play(unavailable: int | None) -> Preview:
+        """The preview if that many replicas may be missing at once."""
+        preview = cluster.preview(spec, request, needed, rollout.turnover(unavailable))
+        if rollout.grows_first and unavailable == 0 and _all_fit(preview, needed):
+            # With every replica already there, it takes room for one more to get going.
+            spare = cluster.preview(spec, request, needed + 1, rollout.turnover(needed))
+            if not _all_fit(spare, needed + 1):
+                return Preview(None, {}, spare.shortfall, 0, not_considered=spare.not_considered)
+        return preview
+
+    preview = play(rollout.unavailable)
+    stall = None if _all_fit(preview, needed) or not rollout.outdated else _stall(rollout, preview, play)
+    going = sum(map(is_placed, [*rollout.leaving, *(rollout.outdated if rollout.unavailable is not None else ())]))
+    settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
+    lines = _count(rollout, preview, going if preview.node else 0)
+    return Forecast(lines, rollout.blocker or stall, preview if settled else None, preview.not_considered)
+
+
+def _all_fit(preview: Preview, replicas: int) -> bool:
+    return preview.at_least or preview.replicas_fitting >= replicas
+
+
+def _count(rollout: Rollout, preview: Preview, going: int) -> list[str]:
+    when = f"as its {counted(going, 'old pod')} {'goes' if going == 1 else 'go'}" if going else "now"
+    if rollout.replicas == 1:
+        return [f"would wait: {preview.shortfall}"] if preview.node is None else [f"it fits {when}"] if going else []
+    fitting = rollout.placed + preview.replicas_fitting
+    line = f"{'at least ' if preview.at_least and fitting else ''}{fitting} of {rollout.replicas} replicas fit {when}"
+    line += f", counting {rollout.placed} already placed" if rollout.placed else ""
+    return [line + (f"{'; the next would wait' if fitting else ''}: {preview.shortfall}" if preview.shortfall else "")]
+
+
+def _stall(rollout: Rollout, preview: Preview, play: Callable[[int], Preview]) -> Stall | None:
+    """Says why the rollout stops with outdated pods left, and what lets it finish."""
+    needed, turnover = rollout.needed, rollout.turnover(rollout.unavailable)
+    replaced = {*turnover.gone, *turnover.replaced[: preview.replicas_fitting]}
+    kept = [pod for pod in rollout.outdated if pod["metadata"]["uid"] not in replaced]
+    if not kept or preview.preemption:
+        return None
+    unless = " unless it preempts others" if PREEMPTION in preview.not_considered else ""
+    cause = f"old pods stay until new ones run, and a new one would wait{unless} ({preview.shortfall})"
+    if not _all_fit(alone := play(needed), needed):
+        most = rollout.placed + alone.replicas_fitting
+        fix = f"ask for less, or {'for fewer replicas' if most else 'make room'}: even without the old pods, "
+        return Stall(rollout.strategy_path, cause, f"{fix}{most} of {counted(rollout.replicas, 'replica')} would fit")
+    least = 1 + bisect_left(range(1, needed), True, key=lambda unavailable: _all_fit(play(unavailable), needed))
+    return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(least)))
+
+
+def _on_each_node(
+    spec: Json, request: PodRequest, rollout: Rollout, unavailable: Callable[[int], int], cluster: ClusterView
+) -> Forecast:
+    nodes = cluster.nodes_for(spec)
+    if not nodes:
+        return Forecast(["it would have no pod: its node selector, affinity and tolerations allow no node"])
+    served, leaving, outdated = map(_by_node, (rollout.current, rollout.leaving, rollout.outdated))
+    todo = [node for node in sorted(nodes) if node not in served]
+    unweighed = [f"nodes after the first {_MOST_NODES}"] if len(todo) > _MOST_NODES else []
+
+    places: list[Preview] = []
+
+    def why_waits(node: str, *, beside_old: bool) -> str:
+        if not nodes[node]:
+            return "the node offers no GPU"
+        gone = uids(leaving[node] + ([] if beside_old else outdated[node]))
+        preview = cluster.preview({**spec, "nodeName": node}, request, 1, Turnover(gone))
+        unweighed.extend([*preview.not_considered, *([PREEMPTION] if preview.preemption else [])])
+        places.extend([preview] if preview.node and not gone else [])
+        return preview.shortfall
+
+    surges = rollout.unavailable is None
+    waits = {node: reason for node in todo[:_MOST_NODES] if (reason := why_waits(node, beside_old=surges))}
+    if not todo:
+        return Forecast([f"nothing to wait for: it has a pod on each of its {counted(len(nodes), 'node')}"])
+    judged = len(nodes) - len(todo[_MOST_NODES:])
+    lines = [f"it fits on {judged - len(waits)} of {counted(judged, 'node')}"]
+    for reason in list(dict.fromkeys(waits.values()))[:3]:
+        lines.append(f"on {listed([node for node in waits if waits[node] == reason], 3)} it would wait: {reason}")
+
+    idle, stuck = [node for node in waits if not outdated[node]], [node for node in waits if outdated[node]]
+    stall = None
+    if surges and stuck:
+        cause = f"the old pod stays on {listed(stuck, 3)} until the new one runs beside it"
+        fix = f"write `rollingUpdate: {{maxSurge: 0, maxUnavailable: {len(idle) + 1}}}` here"
+        too_large = any(why_waits(node, beside_old=False) for node in stuck)
+        stall = Stall(rollout.strategy_path, cause, "ask for less, or make room" if too_large else fix)
+    elif not surges and rollout.outdated and len(idle) >= unavailable(len(nodes)):
+        cause = f"the pods that wait on {listed(idle, 3)} use up maxUnavailable"
+        fix = f"write `rollingUpdate: {{maxUnavailable: {len(waits) + 1}}}` here, or select only nodes with room"
+        stall = Stall(rollout.strategy_path, cause, fix)
+    return Forecast(lines, None if PREEMPTION in unweighed else stall, next(iter(places), None), unweighed)
+
+
+def _by_node(pods: Iterable[Pod]) -> defaultdict[str, list[Pod]]:
+    found = defaultdict(list)
+    for pod in filter(is_placed, pods):
+        found[pod["spec"]["nodeName"]].append(pod)
+    return found
