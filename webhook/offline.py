@@ -25,7 +25,7 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import built_in_kinds, templates_in, workload_kind
 from webhook.templates.template import PodTemplate
-from webhook.validation.resource_names import WHOLE_GPU
+from webhook.validation.resource_names import NVIDIAS_PARTS, WHOLE_GPU
 from webhook.validation.warnings import MISPLACED_REQUEST
 
 
@@ -52,7 +52,7 @@ class NoCluster:
 
     def advertises(self, resource: str) -> bool:
         # Whether NVIDIA's own plugin runs somewhere cannot be known here, and it often does.
-        return resource == WHOLE_GPU or resource in self.offered
+        return resource == WHOLE_GPU or bool(NVIDIAS_PARTS.fullmatch(resource)) or resource in self.offered
 
     def device_class_of(self, resource: str) -> str | None:
         return None
@@ -88,7 +88,7 @@ def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome 
     elif (problem := _mistyped(group, kind)) is not None:
         return Outcome([problem])
     elif (group, kind) == ("", "ResourceQuota"):
-        warnings = list(_quota_warnings(mapping(manifest, "spec", "hard")))
+        warnings = list(_quota_warnings(mapping(manifest, "spec", "hard"), settings))
         return Outcome(warnings=warnings) if warnings else None
     else:
         unread = [path for path in _unread_shares(manifest, "", set(), settings) if ".resources." in path]
@@ -118,12 +118,16 @@ def _missing_limits(template: PodTemplate, settings: Settings) -> list[Finding]:
     ]
 
 
-def _quota_warnings(hard: Json) -> Iterator[Finding]:
+def _quota_warnings(hard: Json, settings: Settings) -> Iterator[Finding]:
     """Warns of ResourceQuota mistakes that Kubernetes accepts: an ignored key, or memory without a unit."""
     counted = f"requests.{names.TOTAL_MEMORY}"
     for key, value in hard.items():
-        if key in (names.TOTAL_MEMORY, f"limits.{names.TOTAL_MEMORY}"):
-            yield Finding(f"spec.hard[{key}]", f"Kubernetes ignores this key, so it caps nothing; write {counted}")
+        name = key.removeprefix("limits.")
+        if name == names.TOTAL_MEMORY or name in settings.resources:
+            # HAMi reads limits.nvidia.com/gpumem itself, so such quotas come along from there.
+            is_memory = name == names.TOTAL_MEMORY or settings.resources[name][1] in ("memory", "memoryPercent")
+            instead = f"{counted}, with a unit" if is_memory else f"requests.{name}"
+            yield Finding(f"spec.hard[{key}]", f"Kubernetes ignores this key, so it caps nothing; write {instead}")
         elif key == counted and (amount := amount_of(value)) and amount < BYTES_FROM:
             yield Finding(f"spec.hard[{key}]", f"this is {amount} bytes; add a unit, such as {amount}Mi")
 

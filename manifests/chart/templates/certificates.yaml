@@ -44,7 +44,8 @@ spec:
   isCA: true
   commonName: {{ $name }}-ca
   secretName: {{ $name }}-ca
-  duration: 87600h
+  # As cert-manager writes it back, or GitOps tools would report a difference.
+  duration: 87600h0m0s
   privateKey: {algorithm: ECDSA, size: 256}
   issuerRef: {kind: Issuer, name: {{ $name }}-self-signed}
 ---
