@@ -65,6 +65,9 @@ def _entrypoint(template: PodTemplate, origin: Origin, container: Json) -> tuple
         runtime = text_of(container.get("runtime") or model_format).lower()
     elif template.partial and template.spec_path in _LLM_TEMPLATES and container.get("name") == "main":
         return _LLM_SERVICE
+    elif "GroupSpec" in template.spec_path:
+        # KubeRay gives the containers of its head and worker groups a command of its own.
+        return ()
     if image == _HUGGING_FACE or "huggingface" in runtime:
         return _HUGGING_FACE_SERVER
     takes_a_model = any(word.partition("=")[0] == "--model" for word in strings(container, "args"))

@@ -122,6 +122,7 @@ def test_a_server_with_no_fraction_is_found(obj):
         pod(image="vllm/vllm-openai-cpu:1"),
         script("# vllm serve m\necho vllm serve m; pgrep -f 'vllm serve'; curl http://vllm/serve"),
         gpu_pod("p", containers=[container("main", HALF), server(limits={}, name="no-card")]),
+        manifest("ray.io/v1", "RayCluster", {"workerGroupSpecs": [{"template": {"spec": {"containers": [server()]}}}]}),
         pod("--backend=huggingface", image="kserve/huggingfaceserver:v1-gpu"),
     ],
 )
