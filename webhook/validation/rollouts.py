@@ -14,7 +14,7 @@ from webhook.updates.in_place import as_daemon
 from webhook.updates.model import Rollout, Stall, is_placed, uids
 
 # Each node is a placement search, and admission shares a thread with the allocator.
-_MOST_NODES = 200
+_MOST_NODES = 100
 
 
 class Forecast(NamedTuple):
