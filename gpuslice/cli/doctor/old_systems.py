@@ -54,6 +54,13 @@ async def check_old_systems(survey: ClusterState) -> AsyncIterator[Diagnosis]:
             fix = f"Run `kubectl delete mutatingwebhookconfiguration {name}`, and turn it off in HAMi's chart."
             yield Diagnosis("old-webhook", problem, fix)
 
+    # Admission warns of this label on a pod, but is not shown the pod's namespace.
+    labelled = await survey.kube.list_all(object_path("v1", "namespaces"), {"labelSelector": "hami.io/webhook=ignore"})
+    if namespaces := [namespace["metadata"]["name"] for namespace in labelled]:
+        problem = f"The label hami.io/webhook=ignore has no effect: gpuslice places GPU pods in {listed(namespaces)}."
+        fix = "Once HAMi is gone for good, run `kubectl label namespace -l hami.io/webhook=ignore hami.io/webhook-`."
+        yield Diagnosis("ignored-opt-out", problem, fix, only_a_warning=True)
+
 
 def _old_schedulers(survey: ClusterState, others: list[Pod], aliased: dict[str, list[str]]) -> Iterator[Diagnosis]:
     def is_old_scheduler(container: Json) -> bool:

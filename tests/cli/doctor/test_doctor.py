@@ -503,6 +503,17 @@ def test_an_old_webhook_that_is_still_registered(changes):
     assert "kubectl delete mutatingwebhookconfiguration another" in finding(changes, "old-webhook")["fix"]
 
 
+def test_hamis_opt_out_on_a_namespace_is_a_warning_that_its_fix_ends(changes):
+    changes.cluster.kubectl("label", "namespace", "default", "hami.io/webhook=ignore")
+    changes.undo.callback(changes.cluster.kubectl, "label", "namespace", "default", "hami.io/webhook-")
+
+    found = finding(changes, "ignored-opt-out", "places GPU pods in default")
+    changes.cluster.kubectl(*found["fix"].split("`")[1].split()[1:])
+
+    assert found["severity"] == "warning"
+    findings(changes)
+
+
 def test_an_unknown_webhook_that_takes_gpu_pods(changes):
     async def reroute(request):
         review = await request.json()
