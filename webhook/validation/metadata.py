@@ -13,11 +13,12 @@ from gpuslice.core.pods import containers_of
 from gpuslice.core.quantity import quantity_or_none
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.selector import deciding_annotations
-from gpuslice.core.settings.dialects import Role
+from gpuslice.core.settings.dialects import Role, presets
 from gpuslice.core.settings.install import Settings
 from webhook.templates.template import PodTemplate
 from webhook.validation.other_schedulers import is_theirs
-from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by, served_as
+from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
+from webhook.validation.suggestions import Meant, Suggestions
 from webhook.validation.warnings import MISPLACED_REQUEST
 
 HAMI_WEBHOOK = "hami.io/webhook"
@@ -79,7 +80,7 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
     for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
         is_label = path_keys(path)[-2:-1] == ("labels",)
         if wants_no_device and not is_label and value and deciding_annotations({key: value}):
-            found.setdefault(path, Finding(path, f"no container asks for a GPU; {_instead('memory', settings)}"))
+            found.setdefault(path, Finding(path, f"no container asks for a GPU; {_instead('memory', pods, settings)}"))
         elif message := _message(key, value, is_label, pods, settings):
             found.setdefault(path, Finding(path, message))
     return list(found.values())
@@ -157,11 +158,11 @@ def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Setting
         if is_label and pods.asks_us:
             return None
         whose = "gpuslice does not read this spelling of KAI Scheduler and Run:ai"
-        return f"this asks for nothing here, as {whose}; {_instead(_KAI[key], settings, _kai_amount(key, value))}"
+        return f"this asks for nothing here, as {whose}; {_instead(_KAI[key], pods, settings, _kai_amount(key, value))}"
     # Likewise `gpu: "1"`, which has no domain.
     meant = meant_by(key, settings.served_dialects) if "/" in key or not (is_label or pods.asks_us) else None
     if meant or NVIDIAS_PARTS.fullmatch(key) or _OURS_MISTAKEN.match(key):
-        return f"this asks for nothing here; {_instead(meant.role if meant else 'memory', settings)}"
+        return f"this asks for nothing here; {_instead(meant.role if meant else 'memory', pods, settings)}"
     return None
 
 
@@ -187,14 +188,24 @@ def _kai_amount(key: str, value: str) -> int | None:
     return math.ceil(amount * 100 if key == "gpu-fraction" else amount)
 
 
-def _instead(role: Role, settings: Settings, amount: int | None = None) -> str:
+def _instead(role: Role, pods: Pods, settings: Settings, amount: int | None = None) -> str:
     """Advice on the resource to write. An `amount` of memory is in MiB."""
-    dialect = served_as(role, settings)
-    if dialect is None:
-        dialect, role, amount = settings.served_dialects[0], "memory", None
+    if pods.asks_us and role in ("memory", "memoryPercent") and _limits_memory(pods.template, settings):
+        return "the limits already say how much memory, so remove it"
+    suggestions = Suggestions(pods.template.spec, settings)
+    dialect = suggestions.dialect(None, Meant(presets()["hami"], role))
+    if not suggestions.can_use(role, dialect):
+        role, amount = "memory", None
     name = dialect.resources[role]
     if amount is not None:
         name += f": {math.ceil(amount / dialect.memory_unit_mib) if role == 'memory' else amount}"
     elif role == "memory":
         name += f", in {dialect.memory_unit},"
+    if role == "memory" and dialect.base == "tencent":
+        name = f"{name.rstrip(',')}, with {dialect.resources['cores']},"
     return f"write {name} in a container's resources.limits"
+
+
+def _limits_memory(template: PodTemplate, settings: Settings) -> bool:
+    memory = [name for name, (_, role) in settings.resources.items() if role in ("memory", "memoryPercent")]
+    return any(name in container.limits for container in containers_of(template.spec) for name in memory)

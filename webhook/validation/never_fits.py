@@ -1,8 +1,9 @@
 """Explains why no node could ever hold a request, in the names and units that the user wrote."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from gpuslice.core.cluster_view import NeverFits
+from gpuslice.core.cluster_view import ClusterView, NeverFits
 from gpuslice.core.errors import Finding, counted, quoted
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.request.model import ALL_CORES, ContainerRequest, Origin, PodRequest
@@ -15,7 +16,10 @@ from webhook.templates.template import PodTemplate
 _MOST_LISTED = 8
 
 
-def never_fits_finding(never: NeverFits, template: PodTemplate, request: PodRequest, settings: Settings) -> Finding:
+def never_fits_finding(
+    never: NeverFits, template: PodTemplate, request: PodRequest, settings: Settings, cluster: ClusterView | None = None
+) -> Finding:
+    """Words the denial. With a `cluster`, advice on the number of cards is first tried against its nodes."""
     selecting = selecting_annotations(template.annotations, request.selector)
     if never.cause == "selector":
         return _no_card_matches(never, template, selecting)
@@ -32,7 +36,8 @@ def never_fits_finding(never: NeverFits, template: PodTemplate, request: PodRequ
         message = f"the GPU containers ({sizes}) do not fit together {how}: {limit}; ask for {less} or split the pod"
         return Finding(child(template.spec_path, "containers"), message)
     if never.cause == "memory":
-        return _too_much_memory(never, container, container.origin, template, largest)
+        finding = _too_much_memory(never, container, container.origin, template, largest)
+        return finding.with_suffix(_advice_on_cards(never, container, container.origin, request, cluster))
     if never.mig:
         return several_instances(container.origin)
     return _too_many_cards(never, container, container.origin, allowed)
@@ -54,9 +59,26 @@ def _too_much_memory(
     if dialect.memory_unit_mib > 1 and written is not None:
         asked = f"{quoted(written)} is {asked}, since this resource counts {dialect.memory_unit}. That"
     most = never.limit // dialect.memory_unit_mib
-    can_spread = dialect.base in ("hami", "volcano-vgpu") and not never.mig
-    spread = f", or spread it over cards with {dialect.resources['count']}" if can_spread else ""
-    return origin.finding(f"{asked} can never fit: {largest}; write at most {most}{spread}", "memory")
+    return origin.finding(f"{asked} can never fit: {largest}; write at most {most}", "memory")
+
+
+def _advice_on_cards(
+    never: NeverFits, container: ContainerRequest, origin: Origin, request: PodRequest, cluster: ClusterView | None
+) -> str:
+    """What to add about the count, for a container that wants more memory than a card has."""
+
+    def would_fit(cards: int, memory_mib: int) -> bool:
+        changed = replace(container, share=replace(container.share, cards=cards, memory_mib=memory_mib))
+        return cluster is None or cluster.never_fits(replace(request, containers=(changed,))) is None
+
+    share = container.share
+    if origin.dialect.base not in ("hami", "volcano-vgpu") or not share.memory_mib or not never.limit:
+        return ""
+    count, total = origin.dialect.resources["count"], share.cards * share.memory_mib
+    if not would_fit(share.cards, never.limit):
+        return f", and set {count}: 1"
+    cards = -(-total // never.limit)
+    return f", or spread it over cards with {count}" if not never.mig and would_fit(cards, -(-total // cards)) else ""
 
 
 def _too_many_cards(never: NeverFits, container: ContainerRequest, origin: Origin, allowed: str) -> Finding:

@@ -24,6 +24,7 @@ from webhook.validation.pod_groups import pod_group_warnings
 from webhook.validation.resource_names import check_unserved_names
 from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
 from webhook.validation.shape import annotation_shape_problems, shape_problems
+from webhook.validation.suggestions import Suggestions, way_to_ask
 from webhook.validation.tolerations import toleration_warnings
 from webhook.validation.visible_devices import check_visible_devices
 from webhook.validation.vllm import vllm_warnings
@@ -69,8 +70,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
             outcome.warnings += model_change_warnings(template, reading.request.selector, context.cluster)
             outcome.warnings += vllm_warnings(template, reading.request, context)
             outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
-        _check_own_resources(template, with_gpu, without_gpu, settings, outcome)
-        check_unserved_names(template, containers, context, outcome, asks_us=bool(with_gpu))
+        _check_names(template, with_gpu, without_gpu, context, outcome)
         check_visible_devices(template, with_gpu, without_gpu, namespace, settings, outcome)
 
     outcome.problems = template.located(outcome.problems)
@@ -130,7 +130,7 @@ def _check_gpu_pod(template: PodTemplate, with_gpu: list[Container], settings: S
 def _check_fit(template: PodTemplate, request: PodRequest, context: Context, outcome: Outcome) -> None:
     outcome.problems += other_plugins.extra_problems(template, request, context.settings)
     while request.containers and (never := context.cluster.never_fits(request)) is not None:
-        finding = never_fits_finding(never, template, request, context.settings)
+        finding = never_fits_finding(never, template, request, context.settings, context.cluster)
         finding = finding.with_suffix(model_change_note(request, context.cluster))
         if context.settings.never_fits == "deny":
             outcome.problems.append(finding)
@@ -143,17 +143,32 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
         request = replace(request, containers=request.containers[:culprit] + request.containers[culprit + 1 :])
 
 
+def _check_names(
+    template: PodTemplate, with_gpu: list[Container], without_gpu: list[Container], context: Context, outcome: Outcome
+) -> None:
+    """Denies wrong resource names. A container with one is about to ask for a GPU, and is advised as if it did."""
+    known = len(outcome.problems)
+    check_unserved_names(template, [*containers_of(template.spec)], context, outcome, asks_us=bool(with_gpu))
+    misnamed = {template.keys_in_spec(problem)[:2] for problem in outcome.problems[known:]}
+    if misnamed and not with_gpu:
+        outcome.problems += foreign_scheduler_problems(template, context.settings)
+    others = [c for c in without_gpu if (c.field, c.position) not in misnamed]
+    _check_own_resources(template, with_gpu, others, context.settings, outcome)
+
+
 def _check_own_resources(
     template: PodTemplate, with_gpu: list[Container], without_gpu: list[Container], settings: Settings, outcome: Outcome
 ) -> None:
     """Denies gpuslice.io/ resources, except those that the mutating webhook recomputes on a GPU container."""
+    suggestions = Suggestions(template.spec, settings)
     for containers, allowed in ((with_gpu, OWN_RESOURCES), (without_gpu, ())):
         for container in containers:
             limits = container.limits
-            for name in {**container.requests, **limits}:
-                if name.startswith(names.PREFIX) and name not in allowed:
+            if ours := [n for n in {**container.requests, **limits} if n.startswith(names.PREFIX) and n not in allowed]:
+                ask = way_to_ask(suggestions.dialect(container))
+                # Kubernetes copies limits to requests, so a copy of a stored pod has it in both.
+                message = f"only gpuslice writes {names.PREFIX} resources; remove it from limits and requests"
+                for name in ours:
                     section = "limits" if name in limits else "requests"
-                    memory = settings.served_dialects[0].resources["memory"]
-                    message = f"only gpuslice writes {names.PREFIX} resources; remove it, and ask with {memory}"
                     path = template.path_of(container, "resources", section, MapKey(name[:100]))
-                    outcome.problems.append(Finding(path, message))
+                    outcome.problems.append(Finding(path, message if allowed else f"{message}, and ask with {ask}"))

@@ -123,17 +123,6 @@ def _similarity(one: str, other: str) -> float:
     return 1.0 if one == other else SequenceMatcher(None, one, other).ratio()
 
 
-def _serving(meant: Meant, settings: Settings) -> Dialect | None:
-    """The served dialect that comes closest and has this role."""
-    able = [dialect for dialect in settings.served_dialects if meant.role in dialect.resources]
-    return min(able, key=lambda d: (d is not meant.dialect, d.base != meant.dialect.base), default=None)
-
-
-def served_as(role: Role, settings: Settings) -> Dialect | None:
-    """The served dialect in which to write a resource of this role."""
-    return _serving(Meant(settings.served_dialects[0], role), settings)
-
-
 def _unoffered_part(
     name: str, path: str, container: Container, suggestions: Suggestions, context: Context
 ) -> list[Finding]:
@@ -150,13 +139,14 @@ def _unoffered_part(
 def _use_instead(
     template: PodTemplate, container: Container, wrong: dict[str, Meant], suggestions: Suggestions
 ) -> Iterator[Finding]:
-    replacements = suggestions.replacements(container, wrong)
+    dialect = suggestions.dialect(container, *wrong.values())
+    replacements = suggestions.replacements(container, wrong, dialect)
     for name, meant in wrong.items():
-        advice, dialect = replacements[name]
+        advice = replacements[name]
         is_whole_dialect = all(each in meant.dialect.resources.values() for each in wrong)
-        if dialect and dialect.base != meant.dialect.base and is_whole_dialect and not suggestions.required(container):
+        if dialect.base != meant.dialect.base and is_whole_dialect and not suggestions.required(container):
             advice += f", or have an operator add {meant.dialect.base} to dialects"
-        elif dialect and name.startswith(_KOORDINATOR_DOMAINS) and meant.role != "count":
+        elif advice.startswith("write") and name.startswith(_KOORDINATOR_DOMAINS) and meant.role != "count":
             cores = dialect.resources.get("cores") if name.endswith("/gpu") else None
             advice += f"{f', and {cores} too' if cores else ''}, with the amount for each card and not the total"
         message = f"gpuslice does not serve this name here and no node offers it; {advice}"
@@ -169,7 +159,7 @@ def _nobody_offers(name: str, dialect: Dialect, settings: Settings) -> str:
     count, memory = dialect.resources.get("count"), dialect.resources["memory"]
     if name == count:
         return f"{start}; {way_to_share(dialect)} to share a card, or have an operator {claim}"
-    if count is None:
+    if count is None or dialect.base == settings.device_plugin == "volcano":
         operator = f", or have an operator add hami to dialects and {claim}"
         return (
             f"{start}; write {way_to_ask(dialect, unit=True)}{operator if settings.device_plugin == 'gpuslice' else ''}"

@@ -19,14 +19,6 @@ class Meant(NamedTuple):
     role: Role
 
 
-class Replacement(NamedTuple):
-    """What to do about a name that is not served."""
-
-    advice: str
-    # The dialect of the name to write instead. None if the name is only to be removed.
-    dialect: Dialect | None = None
-
-
 def way_to_ask(dialect: Dialect, *, unit: bool = False) -> str:
     """The fewest names that ask for a share in this dialect."""
     names = [dialect.resources["memory"], *([f"in {dialect.memory_unit}"] if unit else [])]
@@ -56,33 +48,39 @@ class Suggestions:
 
         def distance(dialect: Dialect) -> list[int]:
             misses = [
-                (m.role not in dialect.resources, m.dialect is not dialect, m.dialect.base != dialect.base)
+                (not self.can_use(m.role, dialect), m.dialect is not dialect, m.dialect.base != dialect.base)
                 for m in meant
             ]
             return [*map(sum, zip(*misses, strict=True))]
 
         return self.required(container) or min(self._settings.served_dialects, key=distance)
 
-    def replacements(self, container: Container, wrong: Mapping[str, Meant]) -> dict[str, Replacement]:
+    def can_use(self, role: Role, dialect: Dialect) -> bool:
+        """Whether the pod could ask us with the dialect's name for this role."""
+        if dialect.base == "volcano" and role == "count":
+            # It stands beside no memory, in the whole pod.
+            return self._settings.claims_whole_gpus and self.required() is None
+        return role in dialect.resources
+
+    def replacements(self, container: Container, wrong: Mapping[str, Meant], dialect: Dialect) -> dict[str, str]:
         """Advice for each of a container's unserved names. Taken together, it leaves a valid request."""
-        dialect = self.dialect(container, *wrong.values())
         written = {**container.requests, **container.limits}
         kept = {role for role, name in dialect.resources.items() if name in written and amount_of(written[name]) != 0}
         wanted = {name: _translated(meant, amount_of(written[name]), dialect) for name, meant in wrong.items()}
         roles, found, renamed = set(kept), {}, []
         # Memory first, because it stays where two names exclude each other.
         for name, (role, _) in sorted(wanted.items(), key=lambda item: item[1][0] != "memory"):
-            if role not in dialect.resources:
-                found[name] = Replacement(f"the {dialect.base} dialect has nothing like it, so remove it")
+            if not self.can_use(role, dialect):
+                found[name] = f"a share in the {dialect.base} dialect has nothing like it, so remove it"
             elif rival := next((r for r in _rivals(role, dialect) if r in roles), None):
-                found[name] = Replacement(f"{dialect.resources[rival]} takes its place, so remove it")
+                found[name] = f"{dialect.resources[rival]} takes its place, so remove it"
             else:
                 roles.add(role)
                 renamed.append(name)
 
         if not roles:
             first = next(iter(wrong))
-            found[first] = Replacement(f"{found[first].advice}, and ask with {way_to_ask(dialect, unit=True)}")
+            found[first] = f"{found[first]}, and ask with {way_to_ask(dialect, unit=True)}"
         for name in renamed:
             role, amount = wanted[name]
             advice = f"write {dialect.resources[role]}{f', in {dialect.memory_unit}' if role == 'memory' else ''}"
@@ -93,15 +91,15 @@ class Suggestions:
                 advice += f", with {dialect.resources[missing]}"
             if dialect.base == "volcano" and role == "memory" and "count" in kept:
                 advice += f", and remove {dialect.resources['count']}"
-            found[name] = Replacement(advice, dialect)
+            found[name] = advice
         return found
 
     def _missing(self, roles: set[Role], amount: int | None, dialect: Dialect) -> Role | None:
-        """The role without which these would be denied, or not be ours to place."""
+        """The role without which these would be denied, take a whole card, or not be ours to place."""
         if dialect.base == "tencent" and roles == {"memory"}:
             return "cores"
-        if dialect.base == "tencent":
-            return "memory" if roles == {"cores"} and (amount or 0) < ALL_CORES else None
+        if roles == {"cores"}:
+            return "memory" if (amount or 0) < ALL_CORES else None
         left_to_others = roles == {"count"} and not self._settings.claims_whole_gpus
         return "memory" if left_to_others or roles == {"priority"} else None
 

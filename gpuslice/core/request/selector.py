@@ -214,6 +214,9 @@ def _warn_of_ignored(annotations: dict[str, str], path: str, selection: Selectio
     unknown = (k for k in annotations if k.startswith(names.PREFIX) and k not in _WRITTEN_BY_USERS + _WRITTEN_BY_US)
     # A pod can carry thousands, and each suggestion is a search.
     for key in islice(unknown, _UNKNOWN_KEYS_NAMED):
-        closest = difflib.get_close_matches(key[:100], _WRITTEN_BY_USERS, n=1, cutoff=0)[0]
-        message = f"{quoted(key)} is not a gpuslice annotation and has no effect; did you mean {closest}?"
+        # The prefix alone would make every key resemble ours.
+        ours = [name.removeprefix(names.PREFIX) for name in _WRITTEN_BY_USERS]
+        close = difflib.get_close_matches(key.removeprefix(names.PREFIX)[:100], ours, n=1)
+        advice = f"did you mean {names.PREFIX}{close[0]}?" if close else f"remove it. Ours are {', '.join(ours)}"
+        message = f"{quoted(key)} is not a gpuslice annotation and has no effect; {advice}"
         selection.warnings.append(Finding(path, message))

@@ -13,7 +13,7 @@ VCORES, VMEMORY = "tencent.com/vcuda-core", "tencent.com/vcuda-memory"
 @pytest.mark.parametrize(
     ("dialects", "limits", "advice"),
     [
-        (ALL_DIALECTS, {GIB: 4, GPU_COUNT: 1}, ["the aliyun dialect has nothing like it, so remove it"]),
+        (ALL_DIALECTS, {GIB: 4, GPU_COUNT: 1}, ["a share in the aliyun dialect has nothing like it, so remove it"]),
         (ALL_DIALECTS, {MEMORY: 4096, GPU_COUNT: 1}, [f"write {COUNT}"]),
         (ALL_DIALECTS, {GPU_COUNT: 1}, [f"write {COUNT}, with {MEMORY}"]),
         (ALL_DIALECTS, {"volcano.sh/vgpu-memory": 4096, GPU_COUNT: 1}, ["write volcano.sh/vgpu-number"]),
