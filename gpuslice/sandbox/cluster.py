@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import yaml
@@ -52,6 +53,7 @@ class Sandbox:
         audit: bool = False,
         binaries: Binaries | None = None,
         feature_gates: FeatureGates | None = None,
+        api_server_flags: Sequence[str] = (),
     ) -> None:
         self.install = Install()
         self.settings = _validated(settings)
@@ -61,7 +63,10 @@ class Sandbox:
         self._first = (as_nodes(nodes), replicas)
         self._real = RealNode(self._first[0]) if kubelet else None
         self.real_node_name = self._real.name if self._real else None
-        flags = self._real.api_server_flags if self._real else lambda directory: ()
+
+        def flags(directory: Path) -> list[str]:
+            return [*(self._real.api_server_flags(directory) if self._real else ()), *api_server_flags]
+
         self.plane = ControlPlane(binaries, audit=audit, api_server_flags=flags, feature_gates=feature_gates)
         self._setup: _Setup | None = None
         self._node_versions: dict[str, str] = {}

@@ -11,6 +11,8 @@ from tests.builders import COUNT, MEMORY, PERCENT, instances, node
 from tests.cluster import container, gpu_pod
 from tests.webhook.advice.editing import WANTED_MIB, Case
 from tests.webhook.objects import deployment, inference_service, manifest
+from tests.webhook.updates.test_rollouts import changed, own, replica_set_of, stored
+from webhook.review import Present
 
 SEES_ALL = [{"name": names.VISIBLE_DEVICES_ENV, "value": "all"}]
 CLAIMS = {"resourceClaims": [{"name": "nic", "resourceClaimName": "nic"}]}
@@ -292,6 +294,36 @@ def servers():
     yield Case(manifest("batch.volcano.sh/v1alpha1", "Job", job), {"schedulerAliases": ["volcano"]})
 
 
+def rollouts():
+    def update(before, pods, after=None, nodes=(), rounds=1):
+        old = stored(before)
+        cluster = [node("n", 16384, labels={"room": "yes"}), *nodes, *pods]
+        review = {"old": old, "present": Present(pods, [replica_set_of(old)])}
+        return Case(changed(after or before), cluster=cluster, review=review, rounds=rounds)
+
+    def as_kind(kind, mib=12000, version="apps/v1", **spec):
+        return manifest(version, kind, {**deployment(mib)["spec"], **spec})
+
+    replicated, direct = [own("p", 12000, "set")], [own("sample-0", 12000)]
+    yield update(deployment(12000), replicated)
+    # With fewer replicas, the strategy is still in the way.
+    yield update(
+        deployment(6000, replicas=2), [own(name, 6000, "set") for name in "pq"], deployment(12000, replicas=2), rounds=2
+    )
+    for strategy in ({"canary": {}}, {"blueGreen": {"activeService": "a"}}):
+        yield update(as_kind("Rollout", version="argoproj.io/v1alpha1", strategy=strategy), replicated)
+    yield update(as_kind("Service", version="serving.knative.dev/v1"), direct)
+    yield update(as_kind("StatefulSet"), [own("sample-0", 12000, card=None)])
+    surging = {"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}
+    yield update(as_kind("DaemonSet", **surging), direct)
+    yield update(
+        as_kind("DaemonSet", 4000, **surging),
+        [own("p", 4000), own("q", 8000, "other")],
+        as_kind("DaemonSet", **surging),
+    )
+    yield replace(update(as_kind("DaemonSet"), direct, nodes=[node("small", 4096)]), waits_on="small")
+
+
 def files():
     for obj in (
         {**deployment(1000), "kind": "Deploymet"},
@@ -299,6 +331,7 @@ def files():
         deployment({}, containers=[{**container("main"), "resources": {"requests": {MEMORY: 1000}}}]),
         manifest("v1", "ResourceQuota", {"hard": {names.TOTAL_MEMORY: "8Gi"}}),
         manifest("v1", "ResourceQuota", {"hard": {f"requests.{names.TOTAL_MEMORY}": "8000"}}),
+        manifest("v1", "ResourceQuota", {"hard": {f"limits.{MEMORY}": "8000", f"limits.{COUNT}": "2"}}),
         manifest("example.com/v1", "Pipeline", {"pod": pod(1000)["spec"]}),
     ):
         yield Case(obj, offline=True)
@@ -306,7 +339,9 @@ def files():
 
 def groups():
     """The cases, by the name of their test."""
-    found = {each.__name__: [*each()] for each in (sizes, annotations, pod_fields, copies, devices, servers, files)}
+    found = {
+        each.__name__: [*each()] for each in (sizes, annotations, pod_fields, copies, devices, servers, rollouts, files)
+    }
     for name, settings in installs():
         found[name] = [Case(obj, settings) for obj in (*naming_mistakes(settings), *amount_mistakes(settings))]
     for name, settings, theirs in plugin_installs():

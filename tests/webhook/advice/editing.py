@@ -31,6 +31,8 @@ class Case:
     rounds: int = 1
     # Words of a warning that rightly outlasts the advice.
     stays: str | None = None
+    # A node on which a DaemonSet's pod may still wait.
+    waits_on: str | None = None
 
     def answer(self):
         if self.offline:

@@ -7,7 +7,9 @@ import yaml
 from gpuslice.core import names
 from gpuslice.core.field_path import path_keys
 from gpuslice.core.quantity import parse_quantity
+from tests.builders import node
 from tests.webhook.advice.editing import WANTED_MIB, Edit
+from webhook.review import Present
 
 NAME = r"([\w.-]+/[\w.-]*\w)"
 UNIT = r"(MiB|GiB|blocks of \d+ MiB)"
@@ -71,7 +73,7 @@ def _move_to_limits(edit, name, amount, unit, beside):
         edit.ask(beside)
 
 
-@step(r"write (apps/v1|requests\.\S+)")
+@step(r"write (apps/v1|requests\.\S*\w)")
 def _write_key_or_version(edit, name):
     (edit.set if edit.key == "apiVersion" else edit.rename)(name)
 
@@ -162,6 +164,7 @@ step(r"add (--backend=\w+)", lambda edit, word: edit.container.setdefault("args"
 step(r"write whole MiB, or add Mi or Gi \(m is thousandths\), such as (\w+)", Edit.set)
 step(r"(?:write [\w ]+ or, say,|add a unit, such as|write a number such as 4096,) (\w+)", Edit.set)
 step(r"(?:write|write at most|is above the limit of|(?<=\d or)) (\d+(?:Mi|Gi)?)\b", Edit.set)
+step(", with a unit", lambda edit: edit.set(f"{WANTED_MIB}Mi"))
 step("write a positive whole number", lambda edit: edit.set(edit.owner[edit.key].lstrip("-")))
 step("round it", lambda edit: edit.set(str(round(parse_quantity(edit.owner[edit.key])))))
 step(rf"set it, in {UNIT}", lambda edit, unit: edit.set(str(WANTED_MIB // _unit_mib(unit))))
@@ -262,6 +265,40 @@ step("by runtimeVersion", lambda edit: edit.container.update(runtimeVersion="1-g
 step(r"(?:write|(?<=require or)|(?<=pack or)) ([A-Za-z][\w-]*)", Edit.set)
 step("remove it from limits and requests", Edit.remove)
 step("remove (?:it|the field|th(?:e|is) annotation)|keep one of them|leave it out", Edit.remove)
+
+# Rollouts.
+
+
+@step(r"write (`.*?`) here|only (`type: Recreate`)")
+def _write_here(edit, snippets, only):
+    if only:
+        edit.at(edit.keys).clear()
+    for snippet in re.findall("`(.*?)`", snippets or only):
+        edit.at(edit.keys).update(yaml.safe_load(snippet))
+
+
+@step(r"use a canary with no trafficRouting and with `(.*)`")
+def _use_a_canary(edit, snippet):
+    edit.set({"canary": yaml.safe_load(snippet)})
+
+
+@step("make room")
+def _double_the_cards(edit):
+    edit.case.cluster = [node("n", 16384, 16384), *edit.case.cluster[1:]]
+
+
+@step(r"delete the old pods? (.*)|apply this while the old one is scaled to zero")
+def _end_pods(edit, listed):
+    def stays(each):
+        return "containers" not in each["spec"] or (listed and each["metadata"]["name"] not in listed.split(", "))
+
+    present = edit.case.review["present"]
+    edit.case.cluster = [*filter(stays, edit.case.cluster)]
+    edit.case.review = {**edit.case.review, "present": Present([*filter(stays, present.pods)], present.replica_sets)}
+
+
+step(r"for fewer replicas: .*?(\d+) of", lambda edit, most: edit.at(["spec"]).update(replicas=int(most)))
+step("select only nodes with room", lambda edit: edit.spec.update(nodeSelector={"room": "yes"}))
 
 # What an operator is asked for.
 

@@ -19,11 +19,20 @@ from tests.webhook.advice.following import alternatives, follow
 GROUPS = groups()
 # Modules whose text is no denial or warning about an object.
 OTHER_TEXT = {"metrics.py", "outcome.py", "review.py", "server.py", "previews.py", "vllm_servers.py"}
+_ONLY_IN_PREVIEWS = (
+    *("no node offers a GPU yet", "the node offers no GPU", "what parameters set", "the room that ", "it is suspended"),
+    *("this is for a run", "its present pods keep", "the pods of the old template", "it is paused", "the canary's"),
+    *("how the change of replicas", "this counts only", " that it asks for now", "present pods that wait"),
+    *("nothing to wait for", "it would have no pod", "it needs no new pod", " already ", "nodes after the first"),
+    *("as its ", "at least ", "; the next would wait"),
+)
 # Text that no case draws, with the reason.
 NOT_DRAWN = {
+    **dict.fromkeys(_ONLY_IN_PREVIEWS, "a preview"),
+    "cannot read a workload's pods": "a line of the log",
+    "job-name in": "a label selector",
+    " unless it preempts others": "it adds no advice",
     "this GPU pod is not as": "it takes another webhook; see test_reinvocation_on_cluster.py",
-    "no node offers a GPU yet": "a preview",
-    "what parameters set": "a preview",
     "another type": "JSON has no other type",
     # These say that a check comes later, and ask for no change.
     "this object is large": "a notice",
@@ -49,7 +58,8 @@ def failures(case, outcome, rounds):
     """What is still wrong at the end of each way to follow the advice."""
     if not (findings := findings_of(case, outcome)):
         asks = re.search(r'"limits": \{[^}]*/', json.dumps(case.obj)) and not case.offline
-        if asks and not any("would run" in line for line in outcome.preview):
+        lines = [line for line in (outcome.preview if asks else ()) if f"on {case.waits_on} it would wait" not in line]
+        if asks and (not lines or any(re.search("would wait| 0 of ", line) for line in lines)):
             yield f"not placed: {outcome.preview}"
     elif not rounds:
         yield f"still: {[*map(str, findings)]}"
@@ -86,6 +96,7 @@ def phrases():
 def test_every_message_in_the_source_is_drawn_by_a_case():
     outcomes = [outcome for group in GROUPS for outcome in answers(group)]
     said = "\n".join({finding.message for each in outcomes for finding in (*each.problems, *each.warnings)})
+    said += "\n".join({line for each in outcomes for line in each.preview})
 
     undrawn = {text: at for text, at in phrases() if text not in said}
 
