@@ -1,32 +1,35 @@
 """Runs admission on manifests from files, with no cluster."""
 
-import difflib
-import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import jsonpatch
 
-from gpuslice.core import names
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
-from gpuslice.core.errors import Finding, quoted
+from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
-from gpuslice.core.pods import containers_of
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.pods import MIRROR
+from gpuslice.core.rawjson import Json, annotations_of, mapping
 from gpuslice.core.request.model import PodRequest
-from gpuslice.core.request.shares import BYTES_FROM
 from gpuslice.core.settings.install import Settings
 from webhook.admission import mutate, validate
 from webhook.context import Context
-from webhook.mutation.quota import amount_of
 from webhook.outcome import Outcome
 from webhook.review import Review
-from webhook.templates.kinds import built_in_kinds, templates_in, workload_kind
+from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_kind
 from webhook.templates.template import PodTemplate
+from webhook.validation.kind_names import mistyped_kind
+from webhook.validation.limits import missing_limits
+from webhook.validation.quotas import quota_warnings
 from webhook.validation.resource_names import NVIDIAS_PARTS, WHOLE_GPU
-from webhook.validation.warnings import MISPLACED_REQUEST
+from webhook.validation.unchecked import unchecked_fields, unchecked_object
+
+_MIRROR_POD = Finding(
+    child("metadata.annotations", MapKey(MIRROR)),
+    "not checked, and given no card, because this makes it the mirror of a static pod; remove it",
+)
 
 
 @dataclass(frozen=True)
@@ -69,80 +72,52 @@ def offline_context(settings: Settings, offered: Collection[str]) -> Context:
     return Context(settings, NoCluster(offered), Install(), in_a_hurry=False)
 
 
+class Skipped(Outcome):
+    """The warnings about a document that admission does not read, and that seems to ask for a GPU."""
+
+
 def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome | None:
-    """Runs admission as if the manifest were created. None for an object unrelated to pods or GPUs."""
+    """Runs admission as if the manifest were created. None for a document unrelated to pods or GPUs."""
     settings = context.settings
-    written = mapping(manifest, "metadata").get("namespace")
-    group, kind = str(manifest["apiVersion"]).rpartition("/")[0], str(manifest["kind"])
+    version, kind, written = (
+        manifest.get("apiVersion"),
+        manifest.get("kind"),
+        mapping(manifest, "metadata").get("namespace"),
+    )
+    if not (version and kind and isinstance(version, str) and isinstance(kind, str)):
+        return _skipped(unchecked_object(manifest, settings, has_kind=False))
+    group = version.rpartition("/")[0]
     review = Review(manifest, kind, group, namespace=written if written and isinstance(written, str) else namespace)
 
     if (group, kind) == ("", "Pod"):
-        outcome, specs = _admit_pod(review, context), [mapping(manifest, "spec")]
+        outcome, templates = (
+            _admit_pod(review, context),
+            [PodTemplate(mapping(manifest, "spec"), annotations_of(manifest))],
+        )
         if not outcome.problems:
-            outcome.problems += _missing_limits(PodTemplate(mapping(review.object, "spec"), {}), settings)
+            outcome.problems += missing_limits(PodTemplate(mapping(review.object, "spec"), {}), settings)
+        if MIRROR in annotations_of(manifest) and unchecked_object(manifest, settings, has_kind=True):
+            outcome.warnings.append(_MIRROR_POD)
     elif (workload := workload_kind(group, kind, settings)) is not None:
-        templates = list(templates_in(manifest, workload))
-        outcome, specs = validate(review, context), [template.spec for template in templates]
-        if _is_kubernetes_own(group):
-            outcome.problems += [problem for template in templates for problem in _missing_limits(template, settings)]
-    elif (problem := _mistyped(group, kind)) is not None:
+        outcome, templates = validate(review, context), list(templates_in(manifest, workload))
+        if is_kubernetes_own(group):
+            outcome.problems += [problem for template in templates for problem in missing_limits(template, settings)]
+    elif (problem := mistyped_kind(group, kind)) is not None:
         return Outcome([problem])
     elif (group, kind) == ("", "ResourceQuota"):
-        warnings = list(_quota_warnings(mapping(manifest, "spec", "hard"), settings))
+        warnings = list(quota_warnings(mapping(manifest, "spec", "hard"), settings))
         return Outcome(warnings=warnings) if warnings else None
     else:
-        unread = [path for path in _unread_shares(manifest, "", set(), settings) if ".resources." in path]
-        message = "not checked until its pods are created; add this kind to the setting admission.workloads"
-        return Outcome(warnings=[Finding(unread[0], message)]) if unread else None
+        return _skipped(unchecked_object(manifest, settings, has_kind=True))
 
     if not outcome.problems:
-        # The API server would refuse or drop a misindented request. Here it would pass for no request at all.
-        read = {id(amounts) for spec in specs for c in containers_of(spec) for amounts in (c.limits, c.requests)}
-        misplaced = (Finding(path, MISPLACED_REQUEST) for path in _unread_shares(manifest, "", read, settings))
-        outcome.warnings = list(dict.fromkeys([*outcome.warnings, *misplaced]))
+        is_custom = not is_kubernetes_own(group)
+        outcome.warnings += unchecked_fields(manifest, templates, outcome.warnings, settings, is_custom=is_custom)
     return outcome
 
 
-def _is_kubernetes_own(group: str) -> bool:
-    """Whether a workload's API group is built into Kubernetes. A CRD's group always has a dot."""
-    return "." not in group
-
-
-def _missing_limits(template: PodTemplate, settings: Settings) -> list[Finding]:
-    """Denies GPU requests that have no limit, as the API server would in a cluster."""
-    return [
-        Finding(template.resource_path(c, name), "Kubernetes requires a limit; move it to limits")
-        for c in containers_of(template.spec)
-        for name in c.requests
-        if name in settings.resources and name not in c.limits
-    ]
-
-
-def _quota_warnings(hard: Json, settings: Settings) -> Iterator[Finding]:
-    """Warns of ResourceQuota mistakes that Kubernetes accepts: an ignored key, or memory without a unit."""
-    counted = f"requests.{names.TOTAL_MEMORY}"
-    for key, value in hard.items():
-        name = key.removeprefix("limits.")
-        if name == names.TOTAL_MEMORY or name in settings.resources:
-            # HAMi reads limits.nvidia.com/gpumem itself, so such quotas come along from there.
-            is_memory = name == names.TOTAL_MEMORY or settings.resources[name][1] in ("memory", "memoryPercent")
-            instead = f"{counted}, with a unit" if is_memory else f"requests.{name}"
-            yield Finding(f"spec.hard[{key}]", f"Kubernetes ignores this key, so it caps nothing; write {instead}")
-        elif key == counted and (amount := amount_of(value)) and amount < BYTES_FROM:
-            yield Finding(f"spec.hard[{key}]", f"this is {amount} bytes; add a unit, such as {amount}Mi")
-
-
-def _mistyped(group: str, kind: str) -> Finding | None:
-    """Denies a misspelt kind or a wrong API group, which would otherwise be skipped unchecked."""
-    letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", kind))).lower()
-    known = (("", "Pod"), *built_in_kinds())
-    own = _is_kubernetes_own(group)
-    if own and (home := next((g for g, name in known if name == kind and _is_kubernetes_own(g)), None)) is not None:
-        return Finding("apiVersion", f"{kind} is not in this API group; write {f'{home}/v1'.lstrip('/')}")
-    siblings = {name.lower(): name for its_group, name in known if its_group == group}
-    # Other projects add kinds to their groups, so there a similar name may be a real one.
-    close = difflib.get_close_matches(letters[:100], siblings, n=1, cutoff=0.85 if own else 1)
-    return Finding("kind", f"{quoted(kind)} is not a kind; write {siblings[close[0]]}") if close else None
+def _skipped(warnings: list[Finding]) -> Skipped | None:
+    return Skipped(warnings=warnings) if warnings else None
 
 
 def _admit_pod(review: Review, context: Context) -> Outcome:
@@ -161,17 +136,3 @@ def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copy(item) for key, item in value.items()}
     return [_copy(item) for item in value] if isinstance(value, list) else value
-
-
-def _unread_shares(value: object, path: str, read: set[int], settings: Settings) -> Iterator[str]:
-    """The path of each of our resource names in `value`, except in the mappings whose id is in `read`."""
-    if isinstance(value, list):
-        for position, item in enumerate(value):
-            yield from _unread_shares(item, child(path, position), read, settings)
-    elif isinstance(value, dict) and id(value) not in read:
-        for key, item in value.items():
-            # A count's name is also used as a node label.
-            if key in settings.resources and (settings.resources[key][1] != "count" or ".resources." in f"{path}."):
-                yield child(path, MapKey(key))
-            elif isinstance(item, dict | list) and (path or key != "status"):
-                yield from _unread_shares(item, child(path, key[:100]), read, settings)

@@ -13,7 +13,7 @@ from gpuslice.cli.manifest_files import Manifest, read_manifests
 from gpuslice.cli.options import SettingsFile, load_settings
 from gpuslice.core.documents import DocumentError
 from gpuslice.core.errors import Finding, counted, printable
-from webhook.offline import check_manifest, offline_context
+from webhook.offline import Skipped, check_manifest, offline_context
 
 
 class Format(StrEnum):
@@ -60,16 +60,19 @@ def check(
     """Check manifests with no cluster. Exits with 1 on a denial, and 2 on input that it cannot read."""
     context = offline_context(load_settings(config), offered or ())
     report = _Report()
-    for found in read_manifests(files):
+    for found in read_manifests(files, fragments=True):
         if isinstance(found, DocumentError):
             report.findings.append(_Remark("error", found.source, found.line, found.cause))
-        elif (outcome := check_manifest(found.value, context, namespace)) is None:
-            report.skipped += 1
+            continue
+        outcome = check_manifest(found.value, context, namespace) or Skipped()
+        if isinstance(outcome, Skipped):
+            # Only an object has a title.
+            report.skipped += bool(found.title)
         else:
             report.checked += 1
-            report.denied += bool(outcome.problems)
-            report.findings += [_remark("denied", found, problem) for problem in outcome.problems]
-            report.findings += [_remark("warning", found, warning) for warning in outcome.warnings]
+        report.denied += bool(outcome.problems)
+        report.findings += [_remark("denied", found, problem) for problem in outcome.problems]
+        report.findings += [_remark("warning", found, warning) for warning in outcome.warnings]
 
     text = json.dumps(asdict(report), indent=2) if output is Format.JSON else _as_text(report)
     encoding = sys.stdout.encoding or "utf-8"
@@ -82,7 +85,7 @@ def check(
 
 def _remark(severity: Literal["denied", "warning"], manifest: Manifest, finding: Finding) -> _Remark:
     line = manifest.line_of(finding.keys)
-    return _Remark(severity, manifest.source, line, finding.message, manifest.title, finding.path)
+    return _Remark(severity, manifest.source, line, finding.message, manifest.title or None, finding.path)
 
 
 def _as_text(report: _Report) -> str:

@@ -25,6 +25,8 @@ class Manifest:
 
     @property
     def title(self) -> str:
+        if not _is_object(self.value):
+            return ""
         metadata = mapping(self.value, "metadata")
         name = metadata.get("name") or metadata.get("generateName")
         return f"{self.value['kind']}/{name}"[:320] if isinstance(name, str | int) else str(self.value["kind"])[:64]
@@ -33,15 +35,20 @@ class Manifest:
         return self.document.line_of((*self.keys, *keys))
 
 
-def read_manifests(paths: Sequence[Path]) -> Iterator[Manifest | DocumentError]:
-    """Yields each object in `paths`. Errors are yielded too, so that one bad file does not hide the next."""
+def read_manifests(paths: Sequence[Path], *, fragments: bool = False) -> Iterator[Manifest | DocumentError]:
+    """Yields each object in `paths`. Errors are yielded too, so that one bad file does not hide the next.
+
+    With `fragments`, it also yields a folder's documents that have no kind, such as Helm values and patches.
+    """
     anything = False
     for path in paths:
         in_folder = path != _STANDARD_INPUT and os.path.isdir(path)
         for file in _files_under(path) if in_folder else [path]:
             for found in [file] if isinstance(file, DocumentError) else _read(file, in_folder):
-                anything = True
-                yield found
+                counts = isinstance(found, DocumentError) or _is_object(found.value)
+                anything |= counts
+                if counts or fragments:
+                    yield found
     if not anything:
         # In `helm template | gpuslice check -`, this is all that shows of a failed `helm`.
         yield DocumentError(", ".join(map(_name, paths)), None, "there is no Kubernetes object in it")
@@ -91,10 +98,16 @@ def _objects(
         for position, item in enumerate(fields["items"]):
             whole = {**implied, **item} if isinstance(item, dict) else item
             yield from _objects(whole, (*keys, "items", position), source, document, False)
-    elif kind and version and isinstance(kind, str) and isinstance(version, str):
+    elif _is_object(fields):
         yield Manifest(fields, source, document, keys)
     # A folder of manifests also holds values files and the like.
     elif not in_folder or ("spec" in fields and (kind or version)):
         missing = "kind" if version and isinstance(version, str) else "apiVersion"
         cause = f"{missing} is missing" if fields else "expected a Kubernetes object, with apiVersion and kind"
         yield DocumentError(source, document.line_of(keys), cause)
+    elif fields:
+        yield Manifest(fields, source, document, keys)
+
+
+def _is_object(fields: Json) -> bool:
+    return all(isinstance(fields.get(key), str) and fields[key] for key in ("apiVersion", "kind"))

@@ -44,7 +44,7 @@ def keys_of(path: str) -> list[str]:
 def key_under(parent: str, name: str) -> str:
     """`name` as a key of the map at `parent`. Names of resources, annotations and labels go in brackets."""
     in_map = parent.endswith(("limits", "requests", "nnotations", "labels", "nodeSelector"))
-    return MapKey(name[:400]) if in_map or "/" in name else name[:100]
+    return MapKey(name[:400]) if in_map or "/" in name or "." in name else name[:100]
 
 
 @cache

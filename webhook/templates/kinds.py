@@ -21,6 +21,11 @@ def built_in_kinds() -> Mapping[tuple[str, str], WorkloadKind]:
     return {(kind.group, kind.kind): kind for kind in map(WorkloadKind.model_validate, entries)}
 
 
+def is_kubernetes_own(group: str) -> bool:
+    """Whether a workload's API group is built into Kubernetes. A CRD's group always has a dot."""
+    return "." not in group
+
+
 def workload_kind(group: str, kind: str, settings: Settings) -> WorkloadKind | None:
     added = (known for known in settings.admission.workloads if (known.group, known.kind) == (group, kind))
     return next(added, None) or built_in_kinds().get((group, kind))

@@ -104,6 +104,12 @@ def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: 
     return [f.with_suffix(_NEEDS_VOLCANO) for f in found[:1]] + found[1:] if replaces_volcano else found
 
 
+def is_request_annotation(key: str, value: object, settings: Settings) -> bool:
+    """Whether this annotation, on a pod, would ask for a GPU or choose among cards, in any system's spelling."""
+    named = key in _KAI or key in settings.resources or ("/" in key and meant_by(key, settings.served_dialects))
+    return bool(deciding_annotations({key: value}) or (named and _AMOUNT.match(str(value))))
+
+
 def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator[tuple[str, str, str, Pods]]:
     """The path, key and value of each annotation and label that may concern GPUs, from each pod outwards."""
     relevant: dict[Keys, list[tuple[str, str]]] = {}

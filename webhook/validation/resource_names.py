@@ -53,7 +53,7 @@ def check_unserved_names(
             if name in _HOST_RESOURCES or name.startswith(names.PREFIX) or (served and asks_us):
                 continue
             compared.add(name)
-            if len(compared) > _MOST_NAMES_COMPARED:
+            if len(compared) > _MOST_NAMES_COMPARED and context.in_a_hurry:
                 break
             meant = Meant(*settings.resources[name]) if served else meant_by(name, settings.served_dialects)
             if amount_of(value) == 0 or (name.startswith(_KOORDINATOR_DOMAINS) and is_theirs(template, settings)):

@@ -14,12 +14,13 @@ from webhook.mutation.pod import node_name_warning
 from webhook.mutation.quota import as_charged
 from webhook.outcome import Outcome
 from webhook.review import Review
-from webhook.templates.kinds import templates_in, workload_kind
+from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_kind
 from webhook.templates.template import PodTemplate
 from webhook.updates.model import Stall
 from webhook.updates.rollouts import rollout_of
 from webhook.validation.deferred import excuse_deferred, mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
+from webhook.validation.limits import missing_limits
 from webhook.validation.metadata import Pods, unread_metadata, unread_queue
 from webhook.validation.pod import check_template
 from webhook.validation.previews import MOST_TEMPLATES, preview_rollouts
@@ -71,7 +72,7 @@ def _check(
     requests: list[tuple[PodTemplate, PodRequest]] = []
     checked: list[Pods] = []
     # The match conditions do this for Kubernetes' own kinds.
-    if "." in kind.group and not mentions_gpus(workload, context.settings):
+    if not is_kubernetes_own(kind.group) and not mentions_gpus(workload, context.settings):
         return total, requests
     work = 0
     for template in templates_in(workload, kind):
@@ -86,6 +87,9 @@ def _check(
         total.problems += outcome.problems
         total.warnings += outcome.warnings + requests_beside_containers(template, context.settings)
         if request is None:
+            # Nothing adds the limit to a pod that is not ours, and a custom kind is admitted without one.
+            if not (is_kubernetes_own(kind.group) or outcome.problems or template.deferred):
+                total.warnings += missing_limits(template, context.settings)
             continue
         requests.append((template, request))
         if template.spec.get("nodeName"):

@@ -108,7 +108,8 @@ def read_selection(annotations: Json, path: str = "metadata.annotations", *, off
     selection = Selection()
     for key in annotations:
         if str(key).startswith(_THEIR_DOMAINS) and (meant := _BY_SQUEEZED.get(_squeezed(key), key)) != key:
-            selection.warnings.append(Finding(path, f"{quoted(key)} has no effect; did you mean {meant}?"))
+            message = f"{quoted(key)} has no effect; did you mean {meant}?"
+            selection.warnings.append(Finding(child(path, MapKey(key[:100])), message))
     relevant = {k: str(v) for k, v in annotations.items() if v and (k in _READ or str(k).startswith(names.PREFIX))}
     if not relevant:
         return selection
@@ -219,4 +220,4 @@ def _warn_of_ignored(annotations: dict[str, str], path: str, selection: Selectio
         close = difflib.get_close_matches(key.removeprefix(names.PREFIX)[:100], ours, n=1)
         advice = f"did you mean {names.PREFIX}{close[0]}?" if close else f"remove it. Ours are {', '.join(ours)}"
         message = f"{quoted(key)} is not a gpuslice annotation and has no effect; {advice}"
-        selection.warnings.append(Finding(path, message))
+        selection.warnings.append(Finding(child(path, MapKey(key[:100])), message))

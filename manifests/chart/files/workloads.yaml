@@ -219,6 +219,8 @@
       notConsidered: [how many steps run at once, "the node selector, affinity and tolerations of a calling template"]
     - &step {<<: *template, spec: "templates[].steps[][].inline"}
     - &task {<<: *template, spec: "templates[].dag.tasks[].inline"}
+    # The templates are in another object, and this one may patch their main container.
+    - &reference {<<: *template, spec: workflowTemplateRef, containers: [.], partial: true}
 - group: argoproj.io
   kind: CronWorkflow
   resource: cronworkflows
@@ -226,6 +228,7 @@
     - {<<: *template, within: spec.workflowSpec}
     - {<<: *step, within: spec.workflowSpec}
     - {<<: *task, within: spec.workflowSpec}
+    - {<<: *reference, within: spec.workflowSpec}
 - group: argoproj.io
   kind: WorkflowTemplate
   resource: workflowtemplates

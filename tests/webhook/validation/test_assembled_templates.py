@@ -165,6 +165,30 @@ def test_a_denial_names_once_the_field_that_the_user_wrote(obj, path):
     assert len(paths) == 1
 
 
+def test_a_workflow_that_patches_a_workflow_template_is_checked():
+    def referring(limits):
+        return manifest(ARGO, "Workflow", {"workflowTemplateRef": {"name": "a"}, "podSpecPatch": patch(limits)})
+
+    assert denial(referring({MEMORY: 99999})).startswith(f"spec.podSpecPatch.containers[0].resources.limits[{MEMORY}]")
+    assert warnings(referring({MEMORY: 1000})) == warnings(referring({"cpu": 1})) == ""
+
+
+def test_a_misspelt_annotation_is_named_where_it_was_written():
+    own = {"metadata": {"annotations": {"gpuslice.io/use-model": "T4"}}}
+
+    said = warnings(workflow(1000, own, podMetadata={"annotations": {"a": "b"}}))
+
+    assert said.startswith("gpuslice: spec.templates[0].metadata.annotations[gpuslice.io/use-model]: ")
+
+
+def test_a_count_with_no_limit_draws_a_warning_since_kubernetes_will_refuse_the_pod():
+    def asking(name):
+        return workflow({}, {"container": {"resources": {"requests": {name: 1000}}}})
+
+    assert f"container.resources.requests[{COUNT}]: Kubernetes requires a limit" in warnings(asking(COUNT))
+    assert warnings(asking(MEMORY)) == ""
+
+
 def test_a_patch_can_mend_or_remove_what_the_container_asks_for():
     mended = workflow(99999, {"podSpecPatch": patch({MEMORY: 2000})}, podSpecPatch=patch({MEMORY: 88888}))
 
