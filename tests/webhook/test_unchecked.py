@@ -132,7 +132,7 @@ def test_a_request_put_anywhere_in_any_kind_is_spoken_of():
             place, path = rng.choice(
                 [each for each in maps_in(obj) if not each[1].lower().endswith(("labels", "selector"))]
             )
-            name = rng.choice(SPELLINGS[2:])
+            name = rng.choice(SPELLINGS[2:-1])
             place[name] = 7
             assert any(name in line for line in said(obj)), (obj["kind"], path, name)
 

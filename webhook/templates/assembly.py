@@ -12,7 +12,9 @@ from webhook.templates.merging import merge, read_layer
 from webhook.templates.parameters import set_parameters_aside
 from webhook.templates.template import MOST_CONTAINERS, PodTemplate
 
+# These bound the time that one template can take.
 _MOST_SOURCES = 64
+_MOST_MOVED_KEYS = 1000
 
 
 def from_root(location: PodLocation, path: str) -> str:
@@ -84,7 +86,7 @@ class _Assembly:
             last = self.location.spec + paths[-1] if paths[-1].startswith(".") else paths[-1]
             template.annotations_path = spelled_out(from_root(self.location, last), self.choices)
         for source in sources[1:]:
-            for key in map(MapKey, source.value):
+            for key in map(MapKey, islice(source.value, _MOST_MOVED_KEYS)):
                 at = child(template.annotations_path, key)
                 if key in template.annotations:
                     template.overridden.append(template.written_at(at))
@@ -98,6 +100,8 @@ class _Assembly:
                 field = name or str(path_keys(found.path)[-1])
                 if found.value and not self.template.spec.get(field):
                     self.template.spec[field] = found.value
+                    # Every template inherits it anew, though copying is cheaper than merging.
+                    self.template.merged_bytes += len(str(found.value)) // 8
                     self.template.moved[child(self.template.spec_path, field)] = found.path
 
     def apply_patches(self) -> None:

@@ -15,6 +15,7 @@ SET_BY_PARAMETER = "a parameter sets this"
 _PARAMETER = re.compile(r"\{\{(?!\{)[^\n]{0,500}?\}\}")
 # Unquoted, YAML would read the braces as maps.
 _STAND_IN = "<parameter>"
+_MOST_DEFERRED = 1000
 _PLACEMENT = ("nodeName", "nodeSelector", "affinity", "tolerations", "priorityClassName", "runtimeClassName")
 
 
@@ -90,7 +91,9 @@ def _amounts(template: PodTemplate, amounts: Json, path: str) -> Json:
     """A device's amount stays, so that its name is still checked, and no preview is made of the rest."""
     kept = {}
     for name, value in amounts.items():
-        if has_parameter(name):
+        if len(template.deferred) > _MOST_DEFERRED:
+            kept[name] = value
+        elif has_parameter(name):
             _defer(template, child(path, MapKey(name)), hides_names=True)
         elif not has_parameter(value):
             kept[name] = value

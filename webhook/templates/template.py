@@ -32,7 +32,7 @@ class PodTemplate:
     deferred: list[Finding] = field(default_factory=list)
     # For the last line of a preview.
     not_considered: tuple[str, ...] = ()
-    # The size of the defaults and patches that were merged into `spec`.
+    # How much was merged into `spec` from elsewhere, as a measure of the work that took.
     merged_bytes: int = 0
 
     def path_of(self, container: Container, *keys: str | int) -> str:

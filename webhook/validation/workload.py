@@ -1,12 +1,11 @@
 """Checks and previews the pod templates of a Deployment, a Job, an InferenceService and the like. It changes none."""
 
 from collections import Counter
-from itertools import islice
 from string import digits
 
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import Keys
-from gpuslice.core.rawjson import Json, mapping, sequence
+from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.admission import WorkloadKind
 from webhook.context import Context
@@ -34,8 +33,10 @@ def validate_workload(review: Review, context: Context) -> Outcome:
     kind = workload_kind(review.group, review.kind, context.settings)
     if kind is None or review.subresource or mapping(review.old_object, "metadata").get("deletionTimestamp"):
         return Outcome()
-    outcome, requests = _check(review.object, kind, review.namespace, context)
     updating = review.operation == "UPDATE"
+    if updating and not review.dry_run and _leaves_pods_alone(review.object, review.old_object):
+        return Outcome()
+    outcome, requests = _check(review.object, kind, review.namespace, context)
     if outcome.problems and updating:
         before, _ = _check(review.old_object, kind, review.namespace, context)
         # Scaling down or rolling out a new image must work even if the cards or the settings have changed since.
@@ -59,7 +60,11 @@ def stalls_of(review: Review, context: Context) -> list[Stall]:
 def _preview(
     review: Review, kind: WorkloadKind, requests: list[tuple[PodTemplate, PodRequest]], context: Context
 ) -> tuple[list[str], list[Stall]]:
-    old = {template.spec_path: template for template in islice(templates_in(review.old_object, kind), _MOST_WORK)}
+    old, work = {}, 0
+    for template in templates_in(review.old_object, kind):
+        old[template.spec_path] = template
+        if (work := work + _work_in(template)) >= 2 * _MOST_WORK:
+            break
     rollouts = [rollout_of(review, template, old.get(template.spec_path)) for template, _ in requests[:MOST_TEMPLATES]]
     charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
     return preview_rollouts(charged, rollouts, context.cluster)
@@ -101,6 +106,11 @@ def _check(
     total.warnings += unread_queue(workload, kind.group, checked, context.settings)
     # Several templates can inherit one field.
     return Outcome([*dict.fromkeys(total.problems)], [*dict.fromkeys(total.warnings)]), requests
+
+
+def _leaves_pods_alone(new: Json, old: Json) -> bool:
+    """Whether an update is like a controller's of the status. From Kubernetes 1.30 on, such a one does not get here."""
+    return "spec" in new and new["spec"] == old.get("spec") and annotations_of(new) == annotations_of(old)
 
 
 def _work_in(template: PodTemplate) -> int:

@@ -250,6 +250,13 @@ def test_a_patch_that_cannot_be_read_is_named_only_in_a_workflow_that_mentions_g
     assert warnings(workflow({"cpu": 1}, podSpecPatch=text)) == ""
 
 
+def test_an_update_of_only_the_status_is_not_checked_again():
+    old = workflow(99999)
+
+    assert warnings({**old, "status": {"phase": "Running"}}, old=old) == ""
+    assert "This update is allowed" in warnings(workflow(99999, suspend=True), old=old)
+
+
 def test_a_large_workflow_with_no_gpu_draws_no_remark():
     steps = [{"container": {"image": "a"}, "podSpecPatch": "{{inputs.parameters.patch}}"}] * 500
 
@@ -277,3 +284,9 @@ def test_no_value_in_any_place_raises_or_changes_the_object():
         before = copy.deepcopy(obj)
         validate(review_of(obj, dry_run=True), context)
         assert obj == before
+
+
+def test_what_every_template_inherits_counts_towards_the_size_of_a_workflow():
+    obj = workflow(1000, tolerations=[{"key": "a"}] * 30000)
+
+    assert "spec.templates[1]: this object is large" in warnings(obj)
