@@ -16,8 +16,8 @@ from webhook.validation.warnings import MISPLACED_REQUEST
 _IN_TEXT = "not checked, because it is inside a string; check the manifest that is made from it"
 _UNKNOWN_KIND = "not checked until its pods are created; add this kind to the setting admission.workloads"
 _NO_KIND = "not checked, because this document has no apiVersion and kind; check the manifests that are made from it"
-_NO_POD = "not checked, because these are not the annotations of a pod template; move it to those"
-_NO_CONTAINER = "not checked, because gpuslice knows of no container here; move it to a container's resources.limits"
+_NO_POD = "not checked, because these are not the annotations of a pod template"
+_NO_CONTAINER = "not checked, because gpuslice knows of no container here; it belongs in a container's resources.limits"
 
 
 def unchecked_object(document: Json, settings: Settings, *, has_kind: bool) -> list[Finding]:
@@ -49,8 +49,10 @@ def unchecked_fields(
     def why(field: GpuField) -> str:
         if reason := left.get(path_keys(field.path)):
             return reason
-        if field.in_text or field.is_annotation:
-            return _IN_TEXT if field.in_text else _NO_POD
+        if field.in_text:
+            return _IN_TEXT
+        if field.is_annotation:
+            return f"{_NO_POD}; move it to {templates[0].annotations_path}" if templates else _NO_POD
         # The API server would refuse or drop a misindented request. A custom kind may have a use for the field.
         return _NO_CONTAINER if is_custom else MISPLACED_REQUEST
 

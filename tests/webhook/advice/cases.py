@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
+from gpuslice.core.pods import MIRROR
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import settings_from
 from tests.allocator.binding.handshake.players import PLAYERS
@@ -333,6 +334,9 @@ def files():
         manifest("v1", "ResourceQuota", {"hard": {f"requests.{names.TOTAL_MEMORY}": "8000"}}),
         manifest("v1", "ResourceQuota", {"hard": {f"limits.{MEMORY}": "8000", f"limits.{COUNT}": "2"}}),
         manifest("example.com/v1", "Pipeline", {"pod": pod(1000)["spec"]}),
+        manifest("argoproj.io/v1alpha1", "Rollout", {**deployment({})["spec"], "resources": {MEMORY: 1000}}),
+        manifest("apps/v1", "Deployment", {**deployment(1000)["spec"], "annotations": {names.POLICY: "spread"}}),
+        pod(1000, {MIRROR: "a"}),
     ):
         yield Case(obj, offline=True)
 

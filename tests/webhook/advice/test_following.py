@@ -41,6 +41,7 @@ NOT_DRAWN = {
     "a template's patches and defaults": "a notice",
     "gpuslice does not follow $patch": "a notice",
     "this is not a pod spec": "a notice",
+    "not checked, because ": "a notice of `check`; see test_unchecked.py",
 }
 
 
