@@ -50,3 +50,7 @@ def test_a_pod_whose_scheduler_became_an_alias_is_judged_as_usual():
     explanation = explained({MEMORY: 1000}, {}, {"schedulerName": "shares", "schedulerAliases": ["gpuslice"]})
 
     assert explanation.summary == "waits although a card has room for it"
+
+
+def test_a_request_that_no_longer_fits_is_not_taken_for_a_rename():
+    assert "even if it were empty" in explained({MEMORY: 16000}, {}, {"headroomMiB": 1000}).summary

@@ -4,11 +4,13 @@ from gpuslice.core import names
 from gpuslice.core.errors import Finding
 from gpuslice.core.pods import Container, containers_of
 from gpuslice.core.rawjson import Json
+from gpuslice.core.settings.install import Settings
 from webhook.context import Context
 from webhook.mutation.pod import DEFAULT_SCHEDULER, requests_by_position
 from webhook.mutation.quota import OWN_RESOURCES, amount_of
 from webhook.templates.template import PodTemplate
 from webhook.validation.pod import check_template
+from webhook.validation.resource_names import meant_by
 from webhook.validation.suggestions import Suggestions, way_to_ask
 
 
@@ -23,7 +25,7 @@ def fixes_after_rename(pod: PodTemplate, namespace: str, context: Context) -> li
     reading = context.readings.of(written)
     read = {*requests_by_position(reading.request), *(written.keys_in_spec(p)[:2] for p in reading.problems)}
     unread = [container for container in charged if (container.field, container.position) not in read]
-    unserved = [p for p in outcome.problems if "resources" in p.keys and p not in reading.problems]
+    unserved = [problem for problem in outcome.problems if _is_about_an_unserved_name(problem, settings)]
     if scheduler in settings.our_schedulers and not unread and not unserved:
         return None
 
@@ -34,6 +36,12 @@ def fixes_after_rename(pod: PodTemplate, namespace: str, context: Context) -> li
     if scheduler not in settings.our_schedulers:
         fixes.append(f"If its manifest sets schedulerName: {scheduler}, write {settings.scheduler_name} there.")
     return fixes
+
+
+def _is_about_an_unserved_name(problem: Finding, settings: Settings) -> bool:
+    name = str(problem.keys[-1])
+    is_unserved = "resources" in problem.keys and name not in settings.resources
+    return is_unserved and meant_by(name, settings.served_dialects) is not None
 
 
 def _as_written(spec: Json) -> Json:
