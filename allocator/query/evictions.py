@@ -1,8 +1,7 @@
 """Foresees whom a waiting pod would evict: the allocator's victims for a card, and kube-scheduler's for all else."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Sequence
 
 from allocator.preemption.planning import may_preempt, plans
 from allocator.preemption.victims import Budget, Plan
@@ -21,37 +20,43 @@ _SECONDS = 0.05
 def likely_plan(
     ledger: Ledger, placer: Placer, snapshot: Snapshot, pod: PodInfo, nodes: Collection[str], budgets: Sequence[Budget]
 ) -> Plan | None:
-    """The least harmful way found to make room on one of these nodes, for a pod whose policy lets it preempt."""
-
-    def for_cards(nodes: Collection[str], favoured: Collection[str] = ()) -> Iterator[Plan | None]:
-        if may_preempt(pod.priority, None, ledger):
-            yield from plans(ledger, placer, pod, nodes, budgets, favoured=favoured)
-
-    def for_host(node: str) -> Plan | None:
-        trial = snapshot.fork()
-        if (victims := _evict_as_kube_scheduler(pod, node, trial)) is None:
-            return None
-        if not fits(pod.demand, trial.room(node)):
-            # Its card is freed first, and then kube-scheduler evicts for what is still missing.
-            if not (first := next(filter(None, for_cards([node], {victim.uid for victim in victims})), None)):
-                return None
-            trial = snapshot.fork()
-            trial.remove_pods(node, (*first.victims, *first.leaving))
-            victims = [*first.victims, *(_evict_as_kube_scheduler(pod, node, trial) or ())]
-        return Plan(node, tuple(victim for victim in victims if victim.ends_at is None), ())
-
+    """How room would be made on one of these nodes, for a pod whose policy lets it preempt."""
     roomy = dict.fromkeys(node for node in nodes if has_host_room(pod.demand, node, snapshot))
-    short = [node for node in nodes if node not in roomy]
+    trial = snapshot.fork()
+
+    # 1. kube-scheduler proposes victims where other resources are short. If a card then fits, they go at once.
+    short = [node for node in nodes if node not in roomy][:_NODES_TRIED]
+    proposals = _found_in_time(_evict_as_kube_scheduler(pod, node, trial) for node in short)
+    if accepted := [plan for plan in proposals if fits(pod.demand, trial.room(plan.node))]:
+        return min(accepted, key=lambda plan: (plan.harm[:2], plan.node))
+
+    # 2. Otherwise the allocator frees a card.
+    if not may_preempt(pod.priority, None, ledger):
+        return None
+    candidates = [*list(roomy)[:_NODES_TRIED], *(plan.node for plan in proposals)]
+    favoured = {victim.uid for plan in proposals for victim in plan.victims}
+    found = _found_in_time(plans(ledger, placer, pod, candidates, budgets, favoured=favoured))
+    if (first := min(found, key=lambda plan: plan.harm, default=None)) is None:
+        return None
+
+    # 3. kube-scheduler then evicts for what is still missing.
+    trial = snapshot.fork()
+    trial.remove_pods(first.node, (*first.victims, *first.leaving))
+    rest = _evict_as_kube_scheduler(pod, first.node, trial)
+    return first._replace(victims=first.victims + rest.victims) if rest else first
+
+
+def _found_in_time(search: Iterable[Plan | None]) -> list[Plan]:
     deadline, found = time.monotonic() + _SECONDS, []
-    for plan in chain(for_cards(list(roomy)[:_NODES_TRIED]), map(for_host, short[:_NODES_TRIED])):
+    for plan in search:
         if plan is not None:
             found.append(plan)
         if found and time.monotonic() > deadline:
             break
-    return min(found, key=lambda plan: plan.harm, default=None)
+    return found
 
 
-def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot) -> list[PodInfo] | None:
+def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot) -> Plan | None:
     """Removes every weaker pod, then spares each that it can, the most important first. None if that is not enough."""
     weaker = [tenant for tenant in trial.tenants(node) if tenant.priority < pod.priority]
     trial.remove_pods(node, weaker)
@@ -63,4 +68,4 @@ def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot) -> list[P
         if not has_host_room(pod.demand, node, trial):
             trial.remove_pods(node, [tenant])
             victims.append(tenant)
-    return victims
+    return Plan(node, tuple(victim for victim in victims if victim.ends_at is None), ())

@@ -20,6 +20,7 @@ from allocator.state.room import CardRoom, NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
 from gpuslice.core.errors import RUN_DOCTOR, counted, listed
+from gpuslice.core.pods import requests_of
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
@@ -52,6 +53,7 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[N
     gpu_nodes = {name: n.info for name, n in sorted(ledger.nodes.items()) if n.info.offer or n.info.problem}
     rooms = Placer(ledger).rooms_seen_by(demand, gpu_nodes)
     snapshot = ledger.snapshot().fork(rooms)
+    overhead = requests_of({"overhead": spec.get("overhead")})
     on_cards = cache(lambda room: _on_cards(demand, room))
     verdicts, obstacles, allowed = [], {}, []
     for name, info in gpu_nodes.items():
@@ -59,7 +61,7 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[N
         if found := on_cards(rooms[name]):
             notes = _out_of_use(info, rooms[name]) if found.is_room or found.is_out_of_use else ""
             lacking.append(found._replace(reason=found.reason + notes))
-        lacking += map(_on_host, islice(shortages(demand, info, snapshot), _MOST_SHORTAGES))
+        lacking += (_on_host(short, overhead) for short in islice(shortages(demand, info, snapshot), _MOST_SHORTAGES))
         obstacles[name] = excluded + lacking
         reason = "; also: ".join(obstacle.reason for obstacle in obstacles[name])
         if not lacking:
@@ -162,21 +164,21 @@ def _on_cards(demand: Demand, room: NodeRoom) -> _Obstacle | None:
     return _Obstacle(str(found), _why_no_card(demand, room))
 
 
-def _on_host(short: Shortage) -> _Obstacle:
-    what, free = short.title, f"{short.free}{short.unit}"
-    reason = f"the pod needs {short.need} and {free} is free"
+def _on_host(short: Shortage, overhead: dict[str, int]) -> _Obstacle:
+    what = short.title
+    reason = f"the pod needs {short.need} and {short.free}{short.unit} is free"
+    most = short.free - Shortage.of(short.resource, overhead.get(short.resource, 0), 0, 0).needed
+    remove = f"Remove {what} from the pod's resources" + (", and its runtimeClassName for the overhead" * (most < 0))
     if short.resource == PODS:
         reason = f"its limit of {counted(short.allocatable, 'pod')} is reached"
         fix = "End a pod on {nodes}, or raise maxPods in the configuration of kubelet."
     elif not short.allocatable:
         reason = f"the pod needs {short.need} and the node offers none"
-        how = ": a device plugin does that" if "/" in short.resource else ""
-        fix = f"Remove {what} from the pod's resources, or have {{nodes}} offer it{how}."
-    elif not short.free:
-        fix = f"Remove {what} from the pod's resources, or end pods that hold it on {{nodes}}."
+        fix = f"{remove}, or have {{nodes}} offer it{': a device plugin does that' if '/' in what else ''}."
     else:
-        otherwise = ", or free some there" if short.needed <= short.allocatable else ""
-        fix = f"Request less {what}, at most {free} for the whole pod, to use {{nodes}}{otherwise}."
+        less = f"Request less {what}, at most {most}{short.unit} for all containers together" if most > 0 else remove
+        otherwise = "; or end pods that hold some there" if short.needed <= short.allocatable else ""
+        fix = f"{less}, to use {{nodes}}{otherwise}."
     return _Obstacle(reason, fix, shortage=short)
 
 

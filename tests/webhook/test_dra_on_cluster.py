@@ -107,6 +107,21 @@ def test_our_pods_are_placed_and_claims_are_allocated(changes):
     cluster.assert_not_overbooked()
 
 
+def test_a_preview_counts_a_classs_resource_only_where_a_device_plugin_offers_it_too(changes):
+    cluster = changes.cluster
+    changes.add_nodes(gpu_node("plugin", capacity={NIC: "1"}))
+    pod = gpu_pod("first", {MEMORY: 1024, NIC: 1})
+    wait_for(lambda: not denial(cluster, pod), "the node to be seen")
+    assert "would run on node plugin" in cluster.kubectl("create", "--dry-run=server", "-f-", stdin=pod).stderr
+    cluster.create(pod)
+    assert cluster.wait_placed("first").node == "plugin"
+
+    pod["metadata"]["name"] = "second"
+    assert f"would wait: needs 1 of {NIC}" in cluster.kubectl("create", "--dry-run=server", "-f-", stdin=pod).stderr
+    cluster.create(pod)
+    cluster.wait_unschedulable("second", saying=f"Insufficient {NIC}")
+
+
 def test_claims_beside_the_classs_resource_are_told_what_to_change(changes):
     cluster = changes.cluster
     cluster.create(gpu_pod("earlier", USUAL, schedulingGates=[{"name": "later"}], **CLAIMS))

@@ -1,4 +1,5 @@
 import json
+import re
 from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
@@ -7,7 +8,7 @@ import pytest
 from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
-from tests.cli.support import run_json
+from tests.cli.support import changing, run_json
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults.proxy import FaultyLink
 from tests.faults.webhook import botching_webhook
@@ -15,6 +16,7 @@ from tests.faults.webhook import botching_webhook
 MEMORY = "nvidia.com/gpumem"
 NODE = Node("gpu-1", simulated_cards("gpu-1", [16384, 16384]), cpu="8")
 CLASSES = {"low": 10, "middle": 20, "high": 30}
+READABLE = ["pods", "nodes", "configmaps"]
 
 
 def install(use_cluster, settings=None, nodes=(NODE,)):
@@ -84,6 +86,18 @@ def test_a_budget_sends_the_eviction_elsewhere(cluster):
 
     for name, reason in (("blocked", "PreemptionBlocked"), ("unguarded", "Preempted")):
         assert [told["reason"] for told in run_json(cluster.kubeconfig, "explain", name)["events"]] == [reason]
+
+    with changing(cluster) as changes:
+        (detail,) = run_json(changes.reader("no-budgets", None, READABLE), "explain", "blocked")["details"]
+        assert "default/guarded on gpu-1" in detail and "default/b" not in detail
+        report = run_json(cluster.kubeconfig, "explain", "blocked")
+        assert re.search("default/guarded on gpu-1 .* PodDisruptionBudget default/b", report["details"][0])
+        assert report["fixes"][0].startswith("Let default/b allow 1 disruption, where it allows 0: lower its minAv")
+        cluster.api.patch(budget, {"spec": {"minAvailable": 0}})
+        wait_for(lambda: cluster.api.get(budget)["status"]["disruptionsAllowed"], "the budget to be counted")
+        # A new pod, since the first would rest for ten seconds.
+        cluster.create(gpu_pod("freed", 16001, priorityClassName="high"))
+        wait_for(lambda: "guarded" not in survivors(cluster), "the eviction")
 
 
 def test_a_broken_webhook_sends_the_eviction_elsewhere(cluster):

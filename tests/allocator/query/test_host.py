@@ -99,11 +99,17 @@ def test_preemption_is_foreseen_for_the_other_resources_too():
     assert victims(1000, 1, priority=9, preemptionPolicy="Never") is None
 
 
+def test_kube_schedulers_own_preemption_comes_before_the_allocators():
+    full = [node("a", 16000), tenant("card", "a-0", 9000, priority=1)]
+    ledger = ledger_of(*full, node("b", 16000), plain("cpu", "b", {"cpu": 64}, priority=5))
+    assert preview(ledger, pod("p", {MEMORY: 9000, "cpu": 1}, priority=9)).preemption == ("b", ("default/cpu",))
+
+
 def test_no_fix_is_given_alone_that_would_leave_another_obstacle():
     taints = [{"key": key, "effect": "NoSchedule"} for key in ("x", "y")]
     ledger = ledger_of(node("a", 16000, spec={"taints": taints}), tenant("t", "a-0", 9000))
     (fix,) = explain(ledger, pod("p", {MEMORY: 9000, "cpu": 65})).fixes
-    for words in ("Do all of this", "{key: x,", "{key: y,", "at most 7000 in", "at most 64000m for the whole pod"):
+    for words in ("Do all of this", "{key: x,", "{key: y,", "at most 7000 in", "at most 64000m for all containers"):
         assert words in fix
 
 
