@@ -47,7 +47,7 @@ def preview_rollouts(
         unweighed += template.not_considered
         # The API server applies these to a pod before we see it, and to a template not at all.
         if not template.is_pod:
-            unweighed.append("quota")
+            unweighed += ["quota", "LimitRange defaults"]
             if template.spec.get("runtimeClassName"):
                 unweighed.append("the RuntimeClass's node selector, tolerations and overhead")
         if template.partial:
