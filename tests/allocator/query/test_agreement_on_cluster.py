@@ -57,8 +57,20 @@ class Trial:
         if seed % 10 == 6:
             term = {"labelSelector": {"matchLabels": {"colour": "red"}}, "topologyKey": "kubernetes.io/os"}
             residents[0]["spec"]["affinity"] = {"podAntiAffinity": {REQUIRED: [term]}}
-        cluster.create_all(residents)
+        if cluster.plane.binaries.minor >= 30:
+            cluster.create_all(residents)
+        else:
+            self.admit_without_overfilling(residents)
         self.catch_up()
+
+    def admit_without_overfilling(self, pods):
+        """An older kube-scheduler refuses an overfilled node even to a pod that asks for none of that resource."""
+        self.catch_up()
+        for pod in pods:
+            spec = pod["spec"]
+            spec |= {"nodeSelector": {HOSTNAME: spec.pop("nodeName")}, "schedulerName": "gpuslice"}
+            if isinstance(self.schedule(pod), str):
+                self.remove(pod["metadata"]["name"])
 
     def catch_up(self):
         """Returns once kube-scheduler and `serve` have seen every node and pod so far: watches keep their order."""
@@ -117,7 +129,9 @@ class Trial:
             self.follow_a_fix(pod, report["fixes"], context)
 
     def compare_shortages(self, message, report, context):
-        reasons = [node["reason"] for node in report["nodes"] if not re.search(EXCLUDED, node["reason"])]
+        # 1.25 goes on to a node's resources after its taints or labels have ruled it out.
+        all_count = self.cluster.plane.binaries.minor == 25
+        reasons = [node["reason"] for node in report["nodes"] if all_count or not re.search(EXCLUDED, node["reason"])]
         for resource, (theirs, ours) in SHORTAGES.items():
             found = re.search(rf"(\d+) {theirs}", message.partition("preemption:")[0])
             assert sum(ours in reason for reason in reasons) == int(found[1] if found else 0), f"{resource}{context}"
