@@ -16,7 +16,7 @@ from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import Effort, TooComplex, fit, fits
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import why_excluded
+from allocator.state.predicates import exclusions
 from allocator.state.room import NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
@@ -43,7 +43,7 @@ def preview(
     budgets: Sequence[Budget] = (),
 ) -> Preview:
     gpu_nodes = [node.info for node in ledger.nodes.values() if node.info.cards or node.info.problem]
-    excluded = {info.name: why_excluded(spec, info) for info in gpu_nodes}
+    excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
     demand = _as_admitted(spec, request, ledger)
     snapshot = ledger.snapshot()

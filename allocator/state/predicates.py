@@ -1,6 +1,6 @@
 """Kubernetes' rules for selectors, affinity and taints, for when kube-scheduler is not there to apply them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from allocator.state.info import REQUIRED as REQUIRED
 from allocator.state.info import NodeInfo, Taint
@@ -13,10 +13,19 @@ CORDON = "node.kubernetes.io/unschedulable"
 
 def why_excluded(spec: Json, node: NodeInfo) -> str:
     """Say which selector, affinity or taint keeps the pod off this node. Empty if none does."""
-    if not is_selected(spec, node):
-        return "does not match the pod's node selector or required node affinity"
-    taint = next(untolerated(spec, node.taints, HARD_EFFECTS), None)
-    return why_tainted(taint) if taint else ""
+    return exclusions(spec, [node])[node.name]
+
+
+def exclusions(spec: Json, nodes: Collection[NodeInfo]) -> dict[str, str]:
+    """`why_excluded` for each node, by name. A pod can have thousands of tolerations, so each taint is tried once."""
+    barring = set(untolerated(spec, {taint for node in nodes for taint in node.taints}, HARD_EFFECTS))
+
+    def why(node: NodeInfo) -> str:
+        if not is_selected(spec, node):
+            return "does not match the pod's node selector or required node affinity"
+        return next((why_tainted(taint) for taint in node.taints if taint in barring), "") if barring else ""
+
+    return {node.name: why(node) for node in nodes}
 
 
 def why_tainted(taint: Taint) -> str:

@@ -179,7 +179,7 @@ class Trial:
         before = self.survivors()
         self.cluster.create(pod)
         if found := re.search(r"could preempt (\d+) .* on node (\S+),", text):
-            node = self.cluster.wait_placed("urgent").node
+            node = self.cluster.wait_pod("urgent", self.node_made_free, "have room made for it")
             self.counts["preempted"] += 1
             # kube-scheduler spares pods that started in the same second in no fixed order, so this is only counted.
             evicted = len(before - self.survivors())
@@ -190,6 +190,13 @@ class Trial:
             assert "may preempt" not in str(run_json(self.cluster.kubeconfig, "explain", "urgent"))
             assert before <= self.survivors(), f"{self.name}: {pod}\n{text}"
             self.counts["could not preempt, as foreseen"] += 1
+
+    def node_made_free(self, pod):
+        """When victims end at once, kube-scheduler can miss that and leave their preemptor nominated for minutes."""
+        if nominated := not pod["spec"].get("nodeName") and pod["status"].get("nominatedNodeName"):
+            nodes = run_json(self.cluster.kubeconfig, "explain", pod["metadata"]["name"])["nodes"]
+            return any(node["name"] == nominated and node["fits"] for node in nodes) and nominated
+        return pod["spec"].get("nodeName")
 
     def survivors(self):
         return {pod["metadata"]["name"] for pod in self.cluster.pods() if "deletionTimestamp" not in pod["metadata"]}
