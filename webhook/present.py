@@ -16,6 +16,12 @@ from webhook.updates.rollouts import controller_to_follow
 # The hook waits 5 seconds, and an answer without the pods is better than none.
 _SECONDS = 2.0
 _MOST_OBJECTS = 1000
+_SCALABLE = {
+    ("apps/v1", "deployments"),
+    ("apps/v1", "replicasets"),
+    ("apps/v1", "statefulsets"),
+    ("v1", "replicationcontrollers"),
+}
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 log = logging.getLogger(__name__)
@@ -32,7 +38,7 @@ async def with_present(kube: Kube, review: Review, settings: Settings, seconds: 
     """
     try:
         async with asyncio.timeout(seconds):
-            if review.subresource == "scale" and review.dry_run and review.resource:
+            if review.subresource == "scale" and review.dry_run and review.resource and review.resource in _SCALABLE:
                 review = await _of_workload(kube, review, *review.resource)
             if (controller := controller_to_follow(review, settings)) is None:
                 return review
@@ -50,6 +56,9 @@ async def with_present(kube: Kube, review: Review, settings: Settings, seconds: 
 async def _of_workload(kube: Kube, scale: Review, api_version: str, plural: str) -> Review:
     name = str(mapping(scale.object, "metadata").get("name"))
     old = await kube.get(object_path(api_version, plural, name, scale.namespace))
+    # Anyone who reaches our port can send a review, and only those who may read the workload know its UID.
+    if old["metadata"]["uid"] != mapping(scale.old_object, "metadata").get("uid"):
+        return scale
     new = {**old, "spec": {**old["spec"], "replicas": mapping(scale.object, "spec").get("replicas", 0)}}
     group = api_version.rpartition("/")[0]
     return replace(scale, object=new, old_object=old, kind=old["kind"], group=group, subresource="")

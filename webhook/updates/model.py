@@ -39,7 +39,8 @@ class Change:
 
     def own(self, objects: Iterable[Object]) -> list[Object]:
         """Those of the objects that the workload controls."""
-        return [each for each in objects if controller_of(each).get("uid") == mapping(self.old, "metadata").get("uid")]
+        uid = mapping(self.old, "metadata").get("uid")
+        return [each for each in objects if uid and controller_of(each).get("uid") == uid]
 
 
 class Stall(NamedTuple):
