@@ -115,7 +115,9 @@ def _leaves_pods_alone(new: Json, old: Json) -> bool:
 
 def _work_in(template: PodTemplate) -> int:
     containers = len(sequence(template.spec, "containers")) + len(sequence(template.spec, "initContainers"))
-    return 1 + containers + len(template.annotations) // 100 + template.merged_bytes // 256
+    # Templates can share their annotations, and an affinity is matched against every node.
+    slow_bytes = template.merged_bytes + len(str(template.spec.get("affinity"))) + len(str(template.annotations)) // 16
+    return 1 + containers + slow_bytes // 256
 
 
 def _identity(problem: Finding) -> tuple[Keys, str]:

@@ -290,3 +290,17 @@ def test_what_every_template_inherits_counts_towards_the_size_of_a_workflow():
     obj = workflow(1000, tolerations=[{"key": "a"}] * 30000)
 
     assert "spec.templates[1]: this object is large" in warnings(obj)
+
+
+def test_the_length_of_shared_annotations_counts_towards_the_size_of_a_workflow():
+    obj = workflow(1000, podMetadata={"annotations": {"gpuslice.io/avoid-models": "a," * 300000}})
+
+    assert "spec.templates[1]: this object is large" in warnings(obj)
+
+
+def test_node_affinity_counts_towards_the_size_of_a_workflow():
+    terms = [{"matchExpressions": [{"key": "a", "operator": "Exists"}]}] * 100
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    steps = [{"container": container("", 1000), "affinity": affinity}] * 10
+
+    assert "this object is large" in warnings(manifest(ARGO, "Workflow", {"templates": steps}))
