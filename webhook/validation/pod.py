@@ -70,7 +70,7 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
             outcome.warnings += model_change_warnings(template, reading.request.selector, context.cluster)
             outcome.warnings += vllm_warnings(template, reading.request, context)
             outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
-        _check_names(template, with_gpu, without_gpu, context, outcome)
+        _check_names(template, containers, with_gpu, without_gpu, context, outcome)
         check_visible_devices(template, with_gpu, without_gpu, namespace, settings, outcome)
 
     outcome.problems = template.located(outcome.problems)
@@ -144,11 +144,16 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
 
 
 def _check_names(
-    template: PodTemplate, with_gpu: list[Container], without_gpu: list[Container], context: Context, outcome: Outcome
+    template: PodTemplate,
+    containers: list[Container],
+    with_gpu: list[Container],
+    without_gpu: list[Container],
+    context: Context,
+    outcome: Outcome,
 ) -> None:
     """Denies wrong resource names. A container with one is about to ask for a GPU, and is advised as if it did."""
     known = len(outcome.problems)
-    check_unserved_names(template, [*containers_of(template.spec)], context, outcome, asks_us=bool(with_gpu))
+    check_unserved_names(template, containers, context, outcome, asks_us=bool(with_gpu))
     misnamed = {template.keys_in_spec(problem)[:2] for problem in outcome.problems[known:]}
     if misnamed and not with_gpu:
         outcome.problems += foreign_scheduler_problems(template, context.settings)

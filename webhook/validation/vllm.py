@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 def vllm_warnings(template: PodTemplate, request: PodRequest, context: Context) -> list[Finding]:
     warnings: list[Finding] = []
-    reader = CommandReader()
+    reader, sizes = CommandReader(), None
     with suppress(TooLongError):
         for container in request.containers:
             origin, share = container.origin, container.share
@@ -55,7 +55,8 @@ def vllm_warnings(template: PodTemplate, request: PodRequest, context: Context) 
             enforced = _enforced(raw, context.settings)
             if all(enforced) or not (servers := vllm_servers(template, origin, reader)):
                 continue
-            sizes = context.cluster.card_sizes(template.spec, request)
+            if sizes is None:
+                sizes = context.cluster.card_sizes(template.spec, request)
             parts = _parts(share, sizes, context.settings.headroom_mib)
             if sizes and not parts:
                 continue

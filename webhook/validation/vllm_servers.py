@@ -33,7 +33,8 @@ _STARTS = re.compile(
     r"|-m vllm\.entrypoints\.[\w.]*(api_server|grpc_server|run_batch)(\.entry)?"
     rf"|-m {_HUGGING_FACE}"
 )
-_HINT = re.compile(rf"vllm|{_HUGGING_FACE}|memory[-_]utilization")
+# Every GPU pod is searched for these, and a regular expression takes ten times as long.
+_HINTS = ("vllm", _HUGGING_FACE, "memory-utilization", "memory_utilization")
 _ONLY_MENTION = {"echo", "printf", "grep", "pgrep", "pkill"}
 
 
@@ -51,16 +52,17 @@ def vllm_servers(template: PodTemplate, origin: Origin, reader: CommandReader) -
     container = sequence(template.spec, origin.field)[origin.position]
     command, args = strings(container, "command"), strings(container, "args")
     entrypoint = () if command else _entrypoint(template, origin, container)
-    if not any(map(_HINT.search, (*entrypoint, *command, *args))):
+    text = " ".join((*entrypoint, *command, *args))
+    if not any(hint in text for hint in _HINTS):
         return []
     return [server for words in reader.commands(container, entrypoint) if (server := _server(words))]
 
 
 def _entrypoint(template: PodTemplate, origin: Origin, container: Json) -> tuple[str, ...]:
     """What a container with no command runs, where its image or KServe says so."""
-    image = re.split("[:@]", program_of(text_of(container.get("image"))), maxsplit=1)[0]
+    image = program_of(text_of(container.get("image"))).partition("@")[0].partition(":")[0]
     runtime = ""
-    if inline_at := template.moved.get(child(template.spec_path, origin.field, origin.position)):
+    if template.moved and (inline_at := template.moved.get(child(template.spec_path, origin.field, origin.position))):
         model_format = mapping(container, "modelFormat").get("name") or path_keys(inline_at)[-1]
         runtime = text_of(container.get("runtime") or model_format).lower()
     elif template.partial and template.spec_path in _LLM_TEMPLATES and container.get("name") == "main":
@@ -70,8 +72,8 @@ def _entrypoint(template: PodTemplate, origin: Origin, container: Json) -> tuple
         return ()
     if image == _HUGGING_FACE or "huggingface" in runtime:
         return _HUGGING_FACE_SERVER
-    takes_a_model = any(word.partition("=")[0] == "--model" for word in strings(container, "args"))
-    if _SERVING_IMAGE.fullmatch(image) or "vllm" in runtime or (image == "vllm" and takes_a_model):
+    takes_a_model = image == "vllm" and any(word.partition("=")[0] == "--model" for word in strings(container, "args"))
+    if _SERVING_IMAGE.fullmatch(image) or "vllm" in runtime or takes_a_model:
         return _VLLM_SERVE
     return ()
 
