@@ -68,6 +68,8 @@ class CardProbe:
     # Of a MIG instance: its card's UUID, and its place there.
     parent: str = ""
     instance_id: InstanceId | None = None
+    # Linux manages the card's memory, as on Grace Hopper, so `used_bytes` includes pages that it has yet to reclaim.
+    is_numa_node: bool = False
 
 
 def load_library(file: Path) -> None:
@@ -122,7 +124,7 @@ class Nvml:
                 return CardProbe(uuid, model, mig=True)
             if divided_after_reset and not divided:
                 return CardProbe(uuid, model, mig=True, mig_problem="MIG mode awaits a reset; reset the card or reboot")
-            reading = (_read_instances if divided else _read_use)(card, uuid, model)
+            reading = _read_instances(card, uuid, model) if divided else _read_use(card, card, uuid, model)
             recovery = _recovery_action(card)
             return replace(
                 reading,
@@ -167,17 +169,20 @@ class Nvml:
         return tuple(xids)
 
 
-def _read_use(device: Any, uuid: str, model: str) -> CardProbe:
+def _read_use(card: Any, device: Any, uuid: str, model: str) -> CardProbe:
     """Reads what a whole card and a MIG instance both have: memory, a compute mode and processes."""
     detailed = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device, pynvml.nvmlMemory_v2)
     memory = detailed or _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device)
+    usable = memory and memory.total - (detailed.reserved if detailed else 0)
     mode = _if_possible(pynvml.nvmlDeviceGetComputeMode, device)
     return CardProbe(
         uuid,
         model,
-        memory_mib=memory and (memory.total - (detailed.reserved if detailed else 0)) // MIB,
+        memory_mib=memory and usable // MIB,
         reserve_known=detailed is not None,
-        used_bytes=memory and memory.used,
+        # Not `used`, which includes the reserve according to some releases of nvml.h.
+        used_bytes=memory and max(0, usable - memory.free),
+        is_numa_node=_if_possible(pynvml.nvmlDeviceGetNumaNodeId, card) is not None,
         prohibited=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
         single_process=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         processes=_processes(device),
@@ -206,7 +211,7 @@ def _read_instances(card: Any, uuid: str, model: str) -> CardProbe:
         for slot, device in _instance_handles(card):
             place = InstanceId(pynvml.nvmlDeviceGetGpuInstanceId(device), pynvml.nvmlDeviceGetComputeInstanceId(device))
             name = _if_possible(pynvml.nvmlDeviceGetName, device) or f"{model} MIG"
-            reading = _read_use(device, pynvml.nvmlDeviceGetUUID(device), name)
+            reading = _read_use(card, device, pynvml.nvmlDeviceGetUUID(device), name)
             instances[slot] = replace(reading, parent=uuid, instance_id=place)
     except pynvml.NVMLError as error:
         if error.value in _CARD_IS_DOWN:

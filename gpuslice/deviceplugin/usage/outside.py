@@ -56,7 +56,7 @@ def estimate(
             outside += amount
     # Of processes in another PID namespace or just ended, or managed memory. An old driver adds its own reserve.
     untraced = max(0, (reading.used_bytes or 0) - sum(traced.values()))
-    if unrecorded or not reading.reserve_known:
+    if unrecorded or reading.is_numa_node or not reading.reserve_known:
         untraced = 0
     certain = outside if unused else outside + untraced
     return Estimate(certain // MIB, (outside + max(0, untraced - sum(unused.values()))) // MIB)

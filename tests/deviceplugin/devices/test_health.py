@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import shutil
 import threading
 
@@ -12,6 +13,7 @@ from gpuslice.core.settings.install import settings_from
 from gpuslice.deviceplugin.devices.health import CardTracker
 from gpuslice.deviceplugin.devices.nvml import Nvml
 from gpuslice.deviceplugin.devices.probe import Prober
+from gpuslice.deviceplugin.usage.outside import OutsideUse
 from gpuslice.sandbox.kubelet.nvml import StandInCard, StandInInstance, StandInNvml
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="NO STAND-IN NVML: gcc is missing")
@@ -67,6 +69,30 @@ async def test_the_drivers_reserve_is_not_offered_and_use_changes_nothing(bench)
     bench.cards[0].processes = dict.fromkeys(range(1, 21), 100)
     assert await bench.inventory() == idle
     assert bench.survey.readings[0].processes == dict.fromkeys(range(1, 21), 100 * 2**20)
+
+
+async def outside_use(bench):
+    inventory = await bench.inventory()
+    return [card.outside_mib for card in OutsideUse(settings_from({})).review(inventory, bench.survey, [], 0).cards]
+
+
+async def test_the_reserve_is_not_outside_use_where_nvml_counts_it_as_used(bench, monkeypatch):
+    def as_some_headers_describe(*arguments, read=pynvml.nvmlDeviceGetMemoryInfo):
+        memory = read(*arguments)
+        memory.used = memory.total - memory.free
+        return memory
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", as_some_headers_describe)
+    bench.cards[0].reserved_mib = bench.cards[1].reserved_mib = 600
+    bench.cards[1].processes = {0: 1024}
+    assert await outside_use(bench) == [0, 1024, 0]
+
+
+async def test_pages_that_linux_keeps_on_a_card_that_is_a_numa_node_are_not_outside_use(bench, monkeypatch):
+    bench.cards[0].processes, bench.cards[1].processes = {0: 8192}, {os.getpid(): 1024}
+    assert await outside_use(bench) == [8192, 1024, 0]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetNumaNodeId", lambda card: 0)
+    assert await outside_use(bench) == [0, 1024, 0]
 
 
 async def test_an_old_driver_gives_the_whole_card_and_says_what_it_lacks(bench):
