@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.cli.inspection.installs import ADMISSION_API, full_name
+from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.lease import LEASE_API, looks_held
 from gpuslice.core.errors import listed
 from gpuslice.core.objects import Pod
@@ -55,8 +56,8 @@ async def check_old_systems(survey: ClusterState) -> AsyncIterator[Diagnosis]:
             yield Diagnosis("old-webhook", problem, fix)
 
     # Admission warns of this label on a pod, but is not shown the pod's namespace.
-    labelled = await survey.kube.list_all(object_path("v1", "namespaces"), {"labelSelector": "hami.io/webhook=ignore"})
-    if namespaces := [namespace["metadata"]["name"] for namespace in labelled]:
+    labelled = survey.kube.list_all(object_path("v1", "namespaces"), {"labelSelector": "hami.io/webhook=ignore"})
+    if namespaces := [namespace["metadata"]["name"] for namespace in await unless_refused(labelled, [])]:
         problem = f"The label hami.io/webhook=ignore has no effect: gpuslice places GPU pods in {listed(namespaces)}."
         fix = "Once HAMi is gone for good, run `kubectl label namespace -l hami.io/webhook=ignore hami.io/webhook-`."
         yield Diagnosis("ignored-opt-out", problem, fix, only_a_warning=True)

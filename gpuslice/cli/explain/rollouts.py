@@ -21,6 +21,7 @@ from webhook.validation.workload import stalls_of
 
 # From a Knative pod: ReplicaSet, Deployment, Revision, Configuration, Service, InferenceService.
 _MOST_OWNERS = 6
+_REVISION = ("serving.knative.dev", "Revision")
 
 
 async def with_stall(kube: Kube, pod: Pod, explanation: Explanation, install: Install, ledger: Ledger) -> Explanation:
@@ -50,11 +51,15 @@ async def _owners(kube: Kube, pod: Pod) -> list[tuple[Json, Json]]:
     found: list[tuple[Json, Json]] = []
     current: Object = pod
     while len(found) < _MOST_OWNERS and (owner := controller_of(current)):
+        # The pod's author wrote these, and they become part of a path.
+        group, _, version = owner["apiVersion"].rpartition("/")
+        if (group, owner["kind"]) not in (*CONTROLLERS, _REVISION) or not version.isalnum():
+            break
         plural, namespace = f"{owner['kind'].lower()}s", pod["metadata"]["namespace"]
         fetched = await unless_refused(
             kube.get(object_path(owner["apiVersion"], plural, owner["name"], namespace)), None
         )
-        if fetched is None or fetched["metadata"]["uid"] != owner["uid"]:
+        if fetched is None or fetched["metadata"].get("uid") != owner["uid"]:
             break
         found.append((owner, current := fetched))
     return found

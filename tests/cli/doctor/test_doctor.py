@@ -141,6 +141,12 @@ def test_a_working_install_is_found_well_and_left_unchanged(changes):
     assert writes and all("dryRun=All" in uri or uri.endswith("/subjectaccessreviews") for uri in writes)
 
 
+def test_a_user_who_may_not_list_namespaces_still_gets_the_check_of_other_systems(changes):
+    readable = "pods nodes configmaps deployments daemonsets leases mutatingwebhookconfigurations"
+    result = run(changes.reader("narrow", None, readable.split()), "doctor")
+    assert "ok       other systems" in result.stdout, result.output
+
+
 def test_a_check_that_the_user_may_not_run_is_never_called_well(changes):
     kubeconfig = changes.reader("viewer", None, ["*"])
     result = run(kubeconfig, "doctor")
