@@ -7,7 +7,7 @@ from allocator.state.backend import Holding, Offer
 from gpuslice.core import names
 from gpuslice.core.inventory import Inventory
 from gpuslice.core.objects import Node, Pod
-from gpuslice.core.pods import is_unbacked_mirror, requested
+from gpuslice.core.pods import containers_of, is_unbacked_mirror, requested
 from gpuslice.core.rawjson import annotations_of, mapping
 from gpuslice.core.request.parse import read_request
 
@@ -26,7 +26,9 @@ class NativeBackend:
             return Holding()
         if record := record_of(pod):
             return Holding(record.held(pod["spec"]))
-        if requested(pod["spec"], names.SLOT) > 0:
+        # Most pods of a cluster get here, and few name a slot.
+        names_slot = any(names.SLOT in c.limits or names.SLOT in c.requests for c in containers_of(pod["spec"]))
+        if names_slot and requested(pod["spec"], names.SLOT) > 0:
             # The plugin starts no container without a good record, so a running pod must have had one.
             return Holding(unaccounted=mapping(pod, "status").get("phase") == "Running")
         for backend in self._predecessors:

@@ -13,9 +13,9 @@ from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, is_kept_o
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import fits
-from allocator.state.info import NodeInfo
+from allocator.state.info import CORDON, NodeInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import CORDON, HARD_EFFECTS, is_selected, untolerated, why_excluded, why_tainted
+from allocator.state.predicates import HARD_EFFECTS, is_selected, untolerated, why_excluded, why_tainted
 from allocator.state.room import CardRoom, NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names

@@ -9,7 +9,8 @@ import orjson
 
 from allocator.query.never_fits import never_fits
 from allocator.query.preview import preview
-from allocator.query.taints import ExtendedResourceToleration, by_lasting_taints, fewest_to_tolerate
+from allocator.query.taints import by_lasting_taints, fewest_to_tolerate
+from allocator.query.tolerations import ExtendedResourceToleration
 from allocator.scheduling.placer import Placer
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger

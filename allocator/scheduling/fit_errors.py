@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from allocator.state.demand import IN_INIT, Demand
-from allocator.state.fit import TooComplex, fit, fits, holds, short_resource
+from allocator.state.fit import Effort, TooComplex, fit, fits, holds, short_resource
 from allocator.state.room import CardRoom, NodeRoom
 from gpuslice.core import names
 from gpuslice.core.errors import counted
@@ -40,7 +40,10 @@ def fit_error(demand: Demand, room: NodeRoom) -> FitError:
 
 def is_kept_off_by_outside_use(demand: Demand, room: NodeRoom) -> bool:
     """Whether a demand that does not fit this room would, if only pods with a share used its cards."""
-    return any(card.outside_mib for card in room.cards) and fits(demand, room.without_outside_use())
+    if demand.request is None or not any(card.outside_mib for card in room.cards):
+        return False
+    # Filter asks this of every node with no pause, so the search may hardly backtrack.
+    return fits(demand, room.without_outside_use(), Effort(patience=4 * len(demand.request.containers)))
 
 
 def _first_error(demand: Demand, room: NodeRoom) -> FitError:

@@ -18,7 +18,8 @@ from gpuslice.core.settings.install import Settings
 # this stand-in for each unlisted resource, and a pod whose init container or sidecar names the resource needs one.
 IN_INIT = "init:"
 PODS = "pods"
-_MOST_SHARED_RESOURCES = 32
+# Of a pod's other resources, and of its topology keys. Only previews read them, and one pod could name megabytes.
+MOST_KEPT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +60,14 @@ def demand_of(spec: Json, request: PodRequest | None, settings: Settings) -> Dem
     cpu, memory = amounts.pop("cpu", 0), amounts.pop("memory", 0)
     wanted = sorted(each for each in amounts.items() if each[1] > 0)
     resources = tuple(each for each in wanted if each[0] in named)
-    others = tuple(each for each in wanted if each[0] not in settings.managed_resources)
+    others = [each for each in wanted if each[0] not in settings.managed_resources]
+    if len(others) > MOST_KEPT:
+        others = sorted(others, key=lambda each: "/" in each[0])[:MOST_KEPT]
     if request is not None:
         early = (c for c in containers_of(spec) if c.phase is not Phase.APP)
         in_init = {name for c in early for name in named if scaled(str(c.limits.get(name, 0)))}
         resources += tuple((IN_INIT + name, 1) for name in sorted(in_init))
-    demand = Demand(request, cpu, memory, resources, others)
-    return _shared(demand) if len(others) <= _MOST_SHARED_RESOURCES else demand
+    return _shared(Demand(request, cpu, memory, resources, tuple(others)))
 
 
 @lru_cache(maxsize=1024)

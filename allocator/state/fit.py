@@ -33,6 +33,8 @@ class Effort:
     """Counts search steps across nodes, so that a caller can bound a whole decision."""
 
     steps: int = 0
+    # One search gives up after this many.
+    patience: int = STEPS_PER_NODE
 
 
 def tightest(card: CardRoom, share: Share) -> float:
@@ -118,7 +120,7 @@ class _Search:
         self._states = {position: _state(card) for position, card in cards.items()}
         self._rank = rank
         self._effort = effort
-        self._last_step = effort.steps + STEPS_PER_NODE
+        self._last_step = effort.steps + effort.patience
         self._chosen: dict[int, tuple[int, ...]] = {}
         self._init_options: dict[int, list[int]] = {}
         self._dead_ends: set[object] = set()

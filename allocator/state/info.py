@@ -9,7 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from allocator.state.backend import Backend, Holding, Offer
-from allocator.state.demand import Demand, read_demand
+from allocator.state.demand import MOST_KEPT, Demand, read_demand
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant, allocation_of
 from gpuslice.core.confinement import confined
@@ -23,6 +23,7 @@ from gpuslice.core.settings.install import Settings
 from gpuslice.core.stored import FormatError
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+CORDON = "node.kubernetes.io/unschedulable"
 _LARGEST_SHARED_BYTES = 4096
 
 
@@ -118,7 +119,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
     cards = offer.inventory.cards if offer else ()
     taints = [Taint(t["key"], t.get("value", ""), t["effect"]) for t in sequence(spec, "taints")]
     if spec.get("unschedulable"):
-        taints.append(Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"))
+        taints.append(Taint(CORDON, "", "NoSchedule"))
     allocatable = mapping(node, "status", "allocatable")
     kubelet = re.match(r"v?1\.([0-9]{1,3})\b", mapping(node, "status", "nodeInfo").get("kubeletVersion") or "")
     return NodeInfo(
@@ -195,7 +196,7 @@ def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None =
         created=_unix_time(metadata.get("creationTimestamp")) or 0.0,
         ends_at=_unix_time(metadata.get("deletionTimestamp")),
         labels=_packed(mapping(metadata, "labels")) if demand.request or holding.grants else b"{}",
-        anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart}),
+        anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart[:MOST_KEPT]}),
     )
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from allocator.state.info import CORDON, NodeInfo, Taint
 from allocator.state.info import REQUIRED as REQUIRED
-from allocator.state.info import NodeInfo, Taint
 from gpuslice.core.rawjson import Json, mapping, sequence
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 HARD_EFFECTS = ("NoSchedule", "NoExecute")
-CORDON = "node.kubernetes.io/unschedulable"
 
 
 def why_excluded(spec: Json, node: NodeInfo) -> str:

@@ -10,8 +10,9 @@ from allocator.metrics import card_metrics
 from allocator.preemption.planning import plans
 from allocator.query.nodes import judge_nodes
 from allocator.query.view import LedgerView
+from allocator.scheduling.fit_errors import fit_error
 from allocator.scheduling.placer import Placer
-from allocator.state.fit import fits
+from allocator.state.fit import _Search, fits
 from gpuslice.cli.verify.nodes import result_without_a_pod
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
@@ -98,6 +99,22 @@ def test_outside_use_is_not_blamed_where_the_pod_would_wait_anyway():
     reason, advice = judged(ledger_of(node("a", used(1024)), tenant("x", "a-0", 10000)), 8000)
     assert "most free on one card is 4976 MiB" in reason
     assert BUT_FOR not in reason and "Stop the processes" not in advice
+
+
+def test_outside_use_is_blamed_for_several_containers_but_starts_no_long_search(monkeypatch):
+    def reason(cards, *sizes):
+        ledger = ledger_of(node("a", *cards))
+        return str(fit_error(info_of(pod("p", *sizes), ledger).demand, ledger.rooms["a"]))
+
+    assert BUT_FOR in reason([used(8000)], 5000, 5000, 5000)
+
+    steps, spend = [], _Search._spend
+    monkeypatch.setattr(_Search, "_spend", lambda search: steps.append(1) or spend(search))
+    # Even sizes that add up to eight odd capacities. Filter would try that on each node, with no pause.
+    sizes = [2 * (300 + 7 * n) for n in range(40)]
+    odd = [(sum(sizes) // 8 + 2 * n - 7) | 1 for n in range(8)]
+    assert BUT_FOR not in reason([replace(used(768, n), memory_mib=mib) for n, mib in enumerate(odd)], *sizes)
+    assert 0 < len(steps) < 200
 
 
 def test_an_instance_in_use_from_outside_is_not_handed_out():

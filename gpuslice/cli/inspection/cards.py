@@ -7,7 +7,7 @@ import orjson
 from allocator.query.preview import preview
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import demand_of
-from allocator.state.info import PodInfo
+from allocator.state.info import CORDON, PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.room import NO_ROOM, CardRoom
 from gpuslice.cli.inspection.lost_cards import lost_cards
@@ -49,7 +49,7 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
             {"uuid": uuid, "index": None, "model": "", "reason": "the node no longer lists it", "tenants": pods}
             for uuid, pods in tenants.items()
         ]
-        cordoned = any(taint.key == "node.kubernetes.io/unschedulable" for taint in info.taints)
+        cordoned = any(taint.key == CORDON for taint in info.taints)
         closed = node.why_closed(for_operator=True) or ("the node is cordoned" if cordoned else "")
         warnings = list(info.offer.inventory.warnings) if info.offer else []
         about = {"name": name, "closed": closed, "warnings": warnings}

@@ -71,6 +71,16 @@ def test_replicas_stop_at_each_nodes_own_limit_though_the_rooms_are_one():
     assert preview(ledger, pod("p", {MEMORY: 1000, HCA: 2}), 20, Turnover(replaced=("uid-x",))).replicas_fitting == 7
 
 
+def test_the_ledger_keeps_little_of_a_pod_that_names_thousands_of_resources_and_topologies():
+    many = [f"a.example/{n}" for n in range(3000)]
+    apart = {"podAntiAffinity": {REQUIRED: [{"topologyKey": key} for key in many]}}
+    ledger = ledger_of(node("a", 16000), plain("x", "a", {**dict.fromkeys(many, 1), DISK: 5}, affinity=apart))
+    kept, state = ledger.bound["uid-x"], ledger.nodes["a"]
+
+    assert len(kept.demand.others) == len(kept.anti_affinity) == 32
+    assert (state.left("pods"), state.left(DISK)) == (1023, -5)
+
+
 def test_what_kube_scheduler_is_told_to_ignore_need_not_be_listed():
     assert preview(ledger_of(node("a", 16000)), pod("p", {MEMORY: 1000, COUNT: 1, HCA: 0})).node == "a"
 
