@@ -42,12 +42,16 @@ def preview(
     turnover: Turnover = NO_TURNOVER,
     budgets: Sequence[Budget] = (),
 ) -> Preview:
-    gpu_nodes = [node.info for node in ledger.nodes.values() if node.info.cards or node.info.problem]
+    # A DaemonSet is previewed once for each of its nodes.
+    named = ledger.nodes.get(str(spec.get("nodeName") or ""))
+    states = [named] if named and named.info.cards else ledger.nodes.values()
+    gpu_nodes = [node.info for node in states if node.info.cards or node.info.problem]
     excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
     demand = _as_admitted(spec, request, ledger)
     snapshot = ledger.snapshot()
-    for pod in filter(None, map(ledger.bound.get, turnover.gone)):
+    ending = (pod for name in allowed if turnover.eventually for pod in ledger.nodes[name].terminating_gpu_pods())
+    for pod in (*filter(None, map(ledger.bound.get, turnover.gone)), *ending):
         snapshot.remove_pods(pod.node, [pod])
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
     roomy = [name for name in allowed if has_host_room(demand, name, snapshot)]

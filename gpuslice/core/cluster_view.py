@@ -71,6 +71,8 @@ class Turnover(NamedTuple):
     gone: tuple[str, ...] = ()
     # One of these goes for each new pod that is placed, in this order. An unknown UID frees nothing.
     replaced: tuple[str, ...] = ()
+    # Every GPU pod that is terminating has gone too, whoever owns it.
+    eventually: bool = False
 
 
 NO_TURNOVER = Turnover()

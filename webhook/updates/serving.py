@@ -1,8 +1,11 @@
 """The controllers of Knative, KServe and Kubeflow's Notebook, whose pods are known by their labels."""
 
+from collections.abc import Iterable
+
+from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json, mapping
 from webhook.templates.template import PodTemplate
-from webhook.updates.model import Change, Rollout, Sorted, count, label, sort_pods
+from webhook.updates.model import Change, Rollout, count, label, sort_pods
 from webhook.updates.replica_sets import by_strategy, in_order_of_deletion
 
 _REVISION = "serving.knative.dev/revision"
@@ -12,16 +15,19 @@ _SCALING = ("minReplicas", "maxReplicas", "scaleTarget", "scaleMetric", "autoSca
 
 def knative_service(change: Change) -> Rollout:
     newest = None if change.has_new_template else change.status.get("latestCreatedRevisionName")
-    pods = sort_pods(change.present.pods, lambda pod: label(pod, _REVISION) == newest)
-    return _revision(change.template, pods, is_new=change.has_new_template)
+    return _revision(change.template, change.present.pods, newest, change.status.get("latestReadyRevisionName"))
 
 
-def _revision(template: PodTemplate, pods: Sorted, *, is_new: bool) -> Rollout:
-    """A Revision starts beside the one that serves, which stays until the new one is ready."""
-    initial = count(template.annotations.get("autoscaling.knative.dev/initial-scale"), 1) if is_new else 0
-    replicas = max(template.replicas or 0, initial, len(pods.current))
+def _revision(template: PodTemplate, own: Iterable[Pod], newest: object, ready: object) -> Rollout:
+    """A Revision starts beside the one that serves, which stays until it is ready. `newest` is None for a new one."""
+    current, outdated, terminating = sort_pods(own, lambda pod: label(pod, _REVISION) == newest)
+    initial = 0 if newest else count(template.annotations.get("autoscaling.knative.dev/initial-scale"), 1)
+    replicas = max(template.replicas or 0, initial, len(current))
+    if newest and newest == ready:
+        # The rollout is over. Older Revisions that still run keep a part of the traffic.
+        return Rollout(replicas, current, terminating)
     fix = "make room for both Revisions, or apply this while the old one is scaled to zero"
-    return Rollout(replicas, pods.current, pods.terminating, pods.outdated, None, template.spec_path, fix)
+    return Rollout(replicas, current, terminating, outdated, None, template.spec_path, fix)
 
 
 def inference_service(change: Change) -> Rollout | None:
@@ -32,8 +38,8 @@ def inference_service(change: Change) -> Rollout | None:
         return None
     if any(label(pod, _REVISION) for pod in own):
         changed = (old.spec, old.annotations) != (template.spec, template.annotations)
-        newest = None if changed else mapping(change.status, "components", component).get("latestCreatedRevision")
-        return _revision(template, sort_pods(own, lambda pod: label(pod, _REVISION) == newest), is_new=changed)
+        status = {} if changed else mapping(change.status, "components", component)
+        return _revision(template, own, status.get("latestCreatedRevision"), status.get("latestReadyRevision"))
     changed = (_without_scaling(old), old.annotations) != (_without_scaling(template), template.annotations)
     newest = label(max(own, key=lambda pod: pod["metadata"]["creationTimestamp"]), "pod-template-hash")
     pods = sort_pods(own, lambda pod: not changed and label(pod, "pod-template-hash") == newest)

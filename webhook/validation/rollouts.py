@@ -33,18 +33,18 @@ def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: Cluster
         has = f"its {counted(rollout.replicas, 'replica')} already {'has' if rollout.replicas == 1 else 'have'} room"
         return Forecast([f"nothing to wait for: {has if rollout.replicas else 'it needs no new pod'}"], rollout.blocker)
 
-    def play(unavailable: int | None) -> Preview:
+    def play(unavailable: int | None, eventually: bool = True) -> Preview:
         """The preview if that many replicas may be missing at once."""
-        preview = cluster.preview(spec, request, needed, rollout.turnover(unavailable))
+        preview = cluster.preview(spec, request, needed, rollout.turnover(unavailable)._replace(eventually=eventually))
         if rollout.grows_first and unavailable == 0 and _all_fit(preview, needed):
             # With every replica already there, it takes room for one more to get going.
-            spare = cluster.preview(spec, request, needed + 1, rollout.turnover(needed))
+            spare = cluster.preview(spec, request, needed + 1, rollout.turnover(needed)._replace(eventually=eventually))
             if not _all_fit(spare, needed + 1):
                 return Preview(None, {}, spare.shortfall, 0, not_considered=spare.not_considered)
         return preview
 
-    preview = play(rollout.unavailable)
-    stall = None if _all_fit(preview, needed) or not rollout.outdated else _stall(rollout, preview, play)
+    preview = play(rollout.unavailable, eventually=False)
+    stall = None if _all_fit(preview, needed) or not rollout.outdated else _stall(rollout, play)
     going = sum(map(is_placed, [*rollout.leaving, *(rollout.outdated if rollout.unavailable is not None else ())]))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
@@ -65,12 +65,12 @@ def _count(rollout: Rollout, preview: Preview, going: int) -> list[str]:
     return [line + (f"{'; the next would wait' if fitting else ''}: {preview.shortfall}" if preview.shortfall else "")]
 
 
-def _stall(rollout: Rollout, preview: Preview, play: Callable[[int], Preview]) -> Stall | None:
-    """Says why the rollout stops with outdated pods left, and what lets it finish."""
-    needed, turnover = rollout.needed, rollout.turnover(rollout.unavailable)
+def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | None:
+    """Says why the rollout stops with outdated pods left, and what lets it finish. None if waiting is enough."""
+    needed, turnover, preview = rollout.needed, rollout.turnover(rollout.unavailable), play(rollout.unavailable)
     replaced = {*turnover.gone, *turnover.replaced[: preview.replicas_fitting]}
     kept = [pod for pod in rollout.outdated if pod["metadata"]["uid"] not in replaced]
-    if not kept or preview.preemption:
+    if not kept or preview.preemption or _all_fit(preview, needed):
         return None
     unless = " unless it preempts others" if PREEMPTION in preview.not_considered else ""
     cause = f"old pods stay until new ones run, and a new one would wait{unless} ({preview.shortfall})"
@@ -78,7 +78,9 @@ def _stall(rollout: Rollout, preview: Preview, play: Callable[[int], Preview]) -
         most = rollout.placed + alone.replicas_fitting
         fix = f"ask for less, or {'for fewer replicas' if most else 'make room'}: even without the old pods, "
         return Stall(rollout.strategy_path, cause, f"{fix}{most} of {counted(rollout.replicas, 'replica')} would fit")
-    least = 1 + bisect_left(range(1, needed), True, key=lambda unavailable: _all_fit(play(unavailable), needed))
+    # One is usually enough, and each try places every replica.
+    tries = range(0) if _all_fit(play(1), needed) else range(1, needed)
+    least = 1 + bisect_left(tries, True, key=lambda unavailable: _all_fit(play(unavailable), needed))
     return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(least)))
 
 
@@ -98,7 +100,7 @@ def _on_each_node(
         if not nodes[node]:
             return "the node offers no GPU"
         gone = uids(leaving[node] + ([] if beside_old else outdated[node]))
-        preview = cluster.preview({**spec, "nodeName": node}, request, 1, Turnover(gone))
+        preview = cluster.preview({**spec, "nodeName": node}, request, 1, Turnover(gone, eventually=True))
         unweighed.extend([*preview.not_considered, *([PREEMPTION] if preview.preemption else [])])
         places.extend([preview] if preview.node and not gone else [])
         return preview.shortfall
@@ -119,10 +121,11 @@ def _on_each_node(
         fix = f"write `rollingUpdate: {{maxSurge: 0, maxUnavailable: {len(idle) + 1}}}` here"
         too_large = any(why_waits(node, beside_old=False) for node in stuck)
         stall = Stall(rollout.strategy_path, cause, "ask for less, or make room" if too_large else fix)
-    elif not surges and rollout.outdated and len(idle) >= unavailable(len(nodes)):
-        cause = f"the pods that wait on {listed(idle, 3)} use up maxUnavailable"
+    elif not surges and rollout.outdated and len(waits) >= unavailable(len(nodes)) + bool(stuck):
+        cause = f"the pods that wait on {listed(list(waits), 3)} use up maxUnavailable"
         fix = f"write `rollingUpdate: {{maxUnavailable: {len(waits) + 1}}}` here, or select only nodes with room"
-        stall = Stall(rollout.strategy_path, cause, fix)
+        # A larger maxUnavailable would exchange running pods for ones that do not fit.
+        stall = Stall(rollout.strategy_path, cause, "ask for less, or make room" if stuck else fix)
     return Forecast(lines, None if PREEMPTION in unweighed else stall, next(iter(places), None), unweighed)
 
 

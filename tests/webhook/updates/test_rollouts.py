@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allocator.state.predicates import exclusions
 from tests.builders import node, pod, tenant
 from tests.cluster import container
 from tests.webhook.objects import deployment, every_kind, inference_service, manifest
@@ -114,6 +115,38 @@ def test_a_terminating_pod_gives_its_room_to_its_successor():
     assert "it fits as its 1 old pod goes" in said(old, old, [ending], [replica_set_of(old)])
 
 
+@pytest.mark.parametrize("kind", ["Deployment", "DaemonSet"])
+@pytest.mark.parametrize(("old_mib", "stalls"), [(8000, False), (11000, True)])
+def test_a_rollout_that_waits_only_for_anothers_terminating_pod_does_not_stall(kind, old_mib, stalls):
+    old = stored({**deployment(old_mib), "kind": kind})
+    new = changed(old, updateStrategy={"rollingUpdate": {"maxSurge": 1}})
+    running = own("p", old_mib, "set" if kind == "Deployment" else "workload")
+    victim = own("victim", 8000, "another", deletionTimestamp="2030-01-01T00:00:30Z")
+
+    assert (STALLS in said(new, old, [running], [replica_set_of(old)], others=[victim])) == stalls
+
+
+@pytest.mark.parametrize("replaced", [0, 1], ids=["at apply", "once it has stalled"])
+def test_a_daemon_set_whose_new_pods_do_not_fit_stalls_and_is_not_told_to_end_more_old_ones(replaced):
+    old = stored({**deployment(4000), "kind": "DaemonSet"})
+    pods = [own(name, 4000, card=f"{name}-0") for name in "abc"[replaced:]]
+    context = context_of(*(node(n, CARD) for n in "abc"), *(tenant(f"x{n}", f"{n}-0", 10000) for n in "abc"), *pods)
+
+    text = warnings({**deployment(14000), "kind": "DaemonSet"}, context, old=old, present=Present(pods))
+
+    assert re.search(f"{STALLS}.*ask for less", text)
+    assert "rollingUpdate" not in text
+
+
+def test_a_daemon_sets_preview_looks_at_each_node_once(monkeypatch):
+    looks = []
+    monkeypatch.setattr("allocator.query.preview.exclusions", lambda spec, n: looks.extend(n) or exclusions(spec, n))
+    context = context_of(*(node(name, CARD) for name in "abc"))
+
+    assert "it fits on 3 of 3 nodes" in warnings({**deployment(1000), "kind": "DaemonSet"}, context, dry_run=True)
+    assert [info.name for info in looks] == ["a", "b", "c"]
+
+
 def test_a_rollout_that_can_preempt_does_not_stall():
     old = stored(deployment(8000, priority=10))
     running = own("p", 8000, "set")
@@ -164,6 +197,19 @@ def test_a_knative_revision_starts_beside_the_one_that_serves():
     assert "nothing to wait for" in said(old, old, serving)
     assert re.search(f"{STALLS}.*scaled to zero", said(changed(old), old, serving))
     assert "would run on node n" in said(changed(old), old, [])
+
+
+@pytest.mark.parametrize(("ready", "stalls"), [("r1", True), ("r2", False)])
+def test_a_revision_that_keeps_some_traffic_is_no_rollout_once_the_newest_is_ready(ready, stalls):
+    service = manifest("serving.knative.dev/v1", "Service", {"template": deployment(8000)["spec"]["template"]})
+    old = stored(service, latestCreatedRevisionName="r2", latestReadyRevisionName=ready)
+    first, second = ({"serving.knative.dev/revision": name} for name in ("r1", "r2"))
+    pods = [own("a", 8000, labels=first), own("b", 8000, labels=second), own("c", 8000, card=None, labels=second)]
+
+    text = said(old, old, pods)
+
+    assert "the next would wait" in text
+    assert (STALLS in text) == stalls
 
 
 def test_an_inference_service_rolls_as_its_mode_does():
