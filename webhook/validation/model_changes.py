@@ -11,10 +11,13 @@ from gpuslice.core.request.model_names import names_model
 from gpuslice.core.request.selector import CardSelector, written_models
 from webhook.templates.template import PodTemplate
 
+# Before a name, it says that the writer means whole words. As punctuation, it changes no match.
+_CONFIRMED = "="
+_LOST = "no longer matches {cards}, as models match by whole words; if you mean that, write {confirmed}, or else "
 # By whether the name is one to use, and whether it matches now.
 _CHANGES = {
-    (True, False): "no longer matches {cards}, as models match by whole words; to still use such a card, add {names}",
-    (False, False): "no longer matches {cards}, as models match by whole words; to still avoid it, add {names}",
+    (True, False): _LOST + "add {names} to still use such a card",
+    (False, False): _LOST + "add {names} to still avoid it",
     (True, True): "now matches {cards}, which it used not to; if you mean that, write {names}, or else remove it",
     (False, True): "now keeps the pod off {cards}, which it used not to; if you mean that, write {names}, or else "
     "remove it",
@@ -29,13 +32,15 @@ def model_change_warnings(template: PodTemplate, selector: CardSelector, cluster
             # Only a name that pulls the way in which the answer changed is a cause.
             matches = using == selector.accepts_model(model)
             for name, key in written.items():
-                if names_model(name, model) == matches != (name.lower() in model.lower()):
+                if names_model(name, model) == matches != _used_to_match(name, model):
                     changed[key, name, using, matches].append(model)
     return [
         Finding(
             child(template.annotations_path, MapKey(key)),
             f"{quoted(name)} "
-            + _CHANGES[using, matches].format(cards=listed(models), names=quoted(",".join(models), 300)),
+            + _CHANGES[using, matches].format(
+                cards=listed(models), names=quoted(",".join(models), 300), confirmed=quoted(_CONFIRMED + name, 110)
+            ),
         )
         for (key, name, using, matches), models in changed.items()
     ]
@@ -58,9 +63,14 @@ def _disputed(selector: CardSelector, cluster: ClusterView) -> list[str]:
     """The cluster's models that exactly one of the two rules accepts."""
     if not selector.use_models and not selector.avoid_models:
         return []
-    return [m for m in sorted(cluster.card_models()) if selector.accepts_model(m) != _by_substring(selector, m.lower())]
+    return [m for m in sorted(cluster.card_models()) if selector.accepts_model(m) != _by_substring(selector, m)]
 
 
 def _by_substring(selector: CardSelector, model: str) -> bool:
-    wanted = not selector.use_models or any(name in model for name in selector.use_models)
-    return wanted and not any(name in model for name in selector.avoid_models)
+    wanted = not selector.use_models or any(_used_to_match(name, model) for name in selector.use_models)
+    return wanted and not any(_used_to_match(name, model) for name in selector.avoid_models)
+
+
+def _used_to_match(name: str, model: str) -> bool:
+    """The answer by substring. A confirmed name was written for the present rule, so it has no other answer."""
+    return names_model(name, model) if name.startswith(_CONFIRMED) else name.lower() in model.lower()

@@ -26,8 +26,8 @@ def cluster_of(sizes, **settings):
 @pytest.mark.parametrize(
     ("key", "name", "says", "lands_on"),
     [
-        (USE, "NVIDIA L4", "no longer matches NVIDIA L40S.*still use such a card, add 'NVIDIA L40S'", "NVIDIA L4,"),
-        (AVOID, "L4,T4", "'L4' no longer matches NVIDIA L40S.*still avoid it, add 'NVIDIA L40S'", "NVIDIA L40S,"),
+        (USE, "NVIDIA L4", "no longer matches NVIDIA L40S.*add 'NVIDIA L40S' to still use", "NVIDIA L4,"),
+        (AVOID, "L4,T4", "'L4' no longer matches NVIDIA L40S.*add 'NVIDIA L40S' to still avoid it", "NVIDIA L40S,"),
         (USE, "NVIDIA-Tesla T4", "now matches Tesla T4.*write 'Tesla T4'", "Tesla T4,"),
         (AVOID, "NVIDIA-Tesla T4,L40S", "now keeps the pod off Tesla T4.*write 'Tesla T4'", "NVIDIA L4,"),
     ],
@@ -45,6 +45,25 @@ def test_a_changed_answer_is_said_with_the_card_and_what_to_write(key, name, say
 @pytest.mark.parametrize("annotations", [{USE: "L4,L40S"}, {USE: "L4", AVOID: "L40S"}, {AVOID: "Tesla T4"}])
 def test_nothing_is_said_where_both_rules_choose_the_same_cards(annotations):
     assert warnings(gpu_pod("p", 1000, annotations=annotations), cluster_of(SIZES)) == ""
+
+
+@pytest.mark.parametrize(("key", "lands_on"), [(USE, "NVIDIA L4,"), (AVOID, "NVIDIA L40S,")])
+def test_a_name_written_as_the_warning_says_keeps_the_new_result_and_ends_the_warning(key, lands_on):
+    context = cluster_of({model: SIZES[model] for model in ("NVIDIA L4", "NVIDIA L40S")})
+    said = warnings(gpu_pod("p", 1000, annotations={key: "NVIDIA L4"}), context)
+
+    confirmed = gpu_pod("p", 1000, annotations={key: re.search("if you mean that, write '(.*?)'", said)[1]})
+
+    assert warnings(confirmed, context) == ""
+    assert f"({lands_on}" in warnings(confirmed, context, dry_run=True)
+
+
+def test_confirming_one_name_leaves_the_warning_about_another():
+    context = cluster_of({**SIZES, "NVIDIA T400": 4096})
+
+    (warning,) = admit(gpu_pod("p", 1000, annotations={AVOID: "=L4, T4"}), context)[1].warnings
+
+    assert warning.message.startswith("'T4' no longer matches NVIDIA T400,")
 
 
 def test_a_denial_says_so_only_when_the_change_causes_it():
@@ -71,5 +90,5 @@ def test_exactly_the_cards_on_which_the_rules_differ_are_named(seed):
         context = cluster_of(dict.fromkeys(models, 16384), neverFits="warn")
         said = str(admit(gpu_pod("p", 1000, annotations=annotations), context)[1].warnings)
 
-        named = {model for value in re.findall(r"(?:add|write) '([^']*)'", said) for model in value.split(",")}
+        named = {model for value in re.findall(r"(?:add|write) '([^'=]*)'", said) for model in value.split(",")}
         assert named == before ^ set(filter(accepts, models)), annotations
