@@ -13,6 +13,7 @@ from webhook.updates.model import Change, Rollout
 
 _MOST_TEMPLATES = 64
 ROOM_GIVEN_BACK = "the room that this workload's present pods would give back"
+_NO_POD_YET = "it asks for no pod yet, so this holds for its first"
 
 
 def controller_to_follow(review: Review, settings: Settings) -> Controller | None:
@@ -37,16 +38,18 @@ def rollout_of(review: Review, template: PodTemplate, old: PodTemplate | None) -
     """What becomes of a template's pods. `old` is the old object's template at the same path."""
     controller = CONTROLLERS.get((review.group, review.kind))
     creating, present = review.operation == "CREATE", review.present
+    replicas = 1 if template.replicas is None else template.replicas
     if controller and (creating or present is not None):
         rollout = controller.rollout(Change(review.object, review.old_object, template, old, present or Present()))
-        # A workload that starts with no pods is previewed for its first.
-        if rollout and (rollout.replicas or rollout.per_node or not creating):
-            return rollout
-    replicas = 1 if template.replicas is None else template.replicas
+        if rollout:
+            return (
+                rollout if rollout.replicas or rollout.per_node or not creating else Rollout(1, remarks=[_NO_POD_YET])
+            )
+    idle = [_NO_POD_YET] if replicas < 1 or _is_suspended(review.object) else []
     if creating or old is None or _is_suspended(review.old_object):
-        return Rollout(max(replicas, 1))
+        return Rollout(max(replicas, 1), remarks=idle)
     if (old.spec, old.annotations) != (template.spec, template.annotations):
-        return Rollout(max(replicas, 1), not_considered=[ROOM_GIVEN_BACK])
+        return Rollout(max(replicas, 1), remarks=idle, not_considered=[ROOM_GIVEN_BACK])
     before = 1 if old.replicas is None else old.replicas
     remarks = [f"this counts only what is added to the {before} that it asks for now"] if replicas > before > 0 else []
     return Rollout(
