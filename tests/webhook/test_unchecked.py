@@ -64,6 +64,19 @@ def test_a_request_in_an_unknown_kind_is_named_once(spec, path):
 
 
 @pytest.mark.parametrize(
+    "obj",
+    [
+        unknown({"executor": {"gpu": {"name": COUNT, "quantity": 1}}}),
+        manifest("v1", "LimitRange", {"limits": [{"type": "Container", "default": {MEMORY: 1000}}]}),
+    ],
+)
+def test_a_kind_that_the_settings_cannot_describe_is_not_told_to_add_itself(obj):
+    (line,) = said(obj)
+
+    assert line.endswith("so no setting can have it checked")
+
+
+@pytest.mark.parametrize(
     ("text", "path"),
     [
         (yaml.safe_dump(gpu_pod("p", 1000)), f".spec.containers[0].resources.limits[{MEMORY}]"),
@@ -87,6 +100,13 @@ def test_a_request_inside_a_string_is_named(text, path):
         unknown({"nodeSelector": {COUNT: "1", "nvidia.com/gpu.memory": "16384"}}),
         unknown({"tolerations": [{"key": COUNT, "value": "1"}]}),
         unknown({"capability": {COUNT: 8}, "limits": {COUNT: 100}, "quotas": [{"name": COUNT, "nominalQuota": 8}]}),
+        unknown({"nodeGroups": [{"taints": {COUNT: "1:NoSchedule"}}]}),
+        manifest("v1", "LimitRange", {"limits": [{"max": {COUNT: 2}, "maxLimitRequestRatio": {COUNT: 1}}]}),
+        manifest(
+            "scheduling.koordinator.sh/v1alpha1",
+            "Device",
+            {"devices": [{"resources": {"koordinator.sh/gpu-core": 100}}]},
+        ),
         {**unknown({}), "status": {"used": {MEMORY: 1}}},
         manifest("v1", "Node", {}, annotations={names.INVENTORY: "{}", names.CORDONED_GPUS: "GPU-1"}),
         config_map(f'expr: sum(requests{{resource="{COUNT}"}}) > 1'),

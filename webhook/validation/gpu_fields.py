@@ -19,7 +19,7 @@ from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
 # Under these keys, amounts cap or describe what pods may get: quotas, queues, LimitRanges, PodGroups and nodes.
 _BOUNDS = frozenset(
     ("hard", "min", "max", "minResources", "capability", "deserved", "guarantee", "capacity", "allocatable")
-)
+) | {"maxLimitRequestRatio"}
 # Copies of the object, and schemas.
 _ECHOES = frozenset(("managedFields", "kubectl.kubernetes.io/last-applied-configuration", "openAPIV3Schema"))
 # A Karpenter NodePool keeps its cap in spec.limits.
@@ -87,8 +87,8 @@ def _is_gpu_name(name: str, settings: Settings) -> bool:
 
 def _is_resource(name: str, keys: Keys, settings: Settings, loosely: bool) -> bool:
     parent = str(keys[-2]).lower() if len(keys) > 1 else ""
-    if parent.endswith(("labels", "selector", "annotations")):
-        # Nodes have labels such as nvidia.com/gpu and nvidia.com/gpu.memory.
+    if parent.endswith(("labels", "selector", "annotations", "taints")):
+        # Nodes have labels and taints such as nvidia.com/gpu and nvidia.com/gpu.memory.
         return name in settings.resources and settings.resources[name][1] != "count"
     if "/" in name:
         return _is_gpu_name(name, settings)

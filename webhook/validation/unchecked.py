@@ -14,7 +14,11 @@ from webhook.validation.pod import is_left_alone
 from webhook.validation.warnings import MISPLACED_REQUEST
 
 _IN_TEXT = "not checked, because it is inside a string; check the manifest that is made from it"
-_UNKNOWN_KIND = "not checked until its pods are created; add this kind to the setting admission.workloads"
+_LATER = "not checked until its pods are created"
+_UNKNOWN_KIND = f"{_LATER}; add this kind to the setting admission.workloads"
+_UNKNOWN_FORM = f"{_LATER}, as it is not written as a container's limits, so no setting can have it checked"
+# Their amounts say what a node has.
+_INVENTORIES = (("scheduling.koordinator.sh", "Device"),)
 _NO_KIND = "not checked, because this document has no apiVersion and kind; check the manifests that are made from it"
 _NO_POD = "not checked, because these are not the annotations of a pod template"
 _NO_CONTAINER = "not checked, because gpuslice knows of no container here; it belongs in a container's resources.limits"
@@ -22,8 +26,16 @@ _NO_CONTAINER = "not checked, because gpuslice knows of no container here; it be
 
 def unchecked_object(document: Json, settings: Settings, *, has_kind: bool) -> list[Finding]:
     """Warns about the GPU requests in a document that admission does not read at all."""
-    fields = _one_for_each_holder(gpu_fields(document, (), settings, loosely=True))
-    return [Finding(f.path, _NO_KIND if not has_kind else _IN_TEXT if f.in_text else _UNKNOWN_KIND) for f in fields]
+    if (str(document.get("apiVersion")).partition("/")[0], document.get("kind")) in _INVENTORIES:
+        return []
+
+    def why(field: GpuField) -> str:
+        if not has_kind or field.in_text:
+            return _IN_TEXT if has_kind else _NO_KIND
+        is_readable = field.is_annotation or path_keys(field.path)[-2:-1] in (("limits",), ("requests",))
+        return _UNKNOWN_KIND if is_readable else _UNKNOWN_FORM
+
+    return [Finding(f.path, why(f)) for f in _one_for_each_holder(gpu_fields(document, (), settings, loosely=True))]
 
 
 def unchecked_fields(
