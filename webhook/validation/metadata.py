@@ -30,6 +30,7 @@ _MOST_KEYS_READ = 64
 _AMOUNT = re.compile(r"[0.]{0,9}[1-9]")
 _OURS_MISTAKEN = re.compile(rf"{re.escape(names.PREFIX)}.*(mem|core|gpu|fraction)")
 
+_MEMORY: tuple[Role, ...] = ("memory", "memoryPercent")
 _KAI: dict[str, Role] = {"gpu-fraction": "memoryPercent", "gpu-memory": "memory", "gpu-fraction-num-devices": "count"}
 _NO_QUEUES = "gpuslice schedules these pods and has no queues; remove it, and cap them with a ResourceQuota or Kueue"
 _NO_GANGS = "gpuslice schedules these pods one by one, not as a group; remove it, or let Kueue admit them together"
@@ -80,7 +81,7 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
     for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
         is_label = path_keys(path)[-2:-1] == ("labels",)
         if wants_no_device and not is_label and value and deciding_annotations({key: value}):
-            found.setdefault(path, Finding(path, f"no container asks for a GPU; {_instead('memory', pods, settings)}"))
+            found.setdefault(path, Finding(path, f"no container asks for a GPU; {_to_write('memory', pods, settings)}"))
         elif message := _message(key, value, is_label, pods, settings):
             found.setdefault(path, Finding(path, message))
     return list(found.values())
@@ -101,7 +102,10 @@ def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: 
     gang = policy.get("minAvailable")
     fields = (("queue", policy.get("queue"), _NO_QUEUES), ("minAvailable", type(gang) is int and gang > 1, _NO_GANGS))
     found = [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
-    return [f.with_suffix(_NEEDS_VOLCANO) for f in found[:1]] + found[1:] if replaces_volcano else found
+    if not replaces_volcano:
+        return found
+    first, *others = found or [Finding("spec.schedulerName", "gpuslice stands in for Volcano's scheduler here")]
+    return [first.with_suffix(_NEEDS_VOLCANO), *others]
 
 
 def is_request_annotation(key: str, value: object, settings: Settings) -> bool:
@@ -195,9 +199,14 @@ def _kai_amount(key: str, value: str) -> int | None:
 
 
 def _instead(role: Role, pods: Pods, settings: Settings, amount: int | None = None) -> str:
+    """Advice for an annotation or a label that was meant as a resource with this role."""
+    if limit := _limit_for(_MEMORY if role in _MEMORY else (role,), pods.template, settings):
+        return f"the limits already have {limit}, so remove it"
+    return f"{_to_write(role, pods, settings, amount)} instead"
+
+
+def _to_write(role: Role, pods: Pods, settings: Settings, amount: int | None = None) -> str:
     """Advice on the resource to write. An `amount` of memory is in MiB."""
-    if pods.asks_us and role in ("memory", "memoryPercent") and _limits_memory(pods.template, settings):
-        return "the limits already say how much memory, so remove it"
     suggestions = Suggestions(pods.template.spec, settings)
     dialect = suggestions.dialect(None, Meant(presets()["hami"], role))
     if not suggestions.can_use(role, dialect):
@@ -212,6 +221,8 @@ def _instead(role: Role, pods: Pods, settings: Settings, amount: int | None = No
     return f"write {name} in a container's resources.limits"
 
 
-def _limits_memory(template: PodTemplate, settings: Settings) -> bool:
-    memory = [name for name, (_, role) in settings.resources.items() if role in ("memory", "memoryPercent")]
-    return any(name in container.limits for container in containers_of(template.spec) for name in memory)
+def _limit_for(roles: Sequence[Role], template: PodTemplate, settings: Settings) -> str | None:
+    """A resource with one of these roles that a container asks for."""
+    served = [name for name, (_, role) in settings.resources.items() if role in roles]
+    asked = (name for c in containers_of(template.spec) for name in served if quantity_or_none(c.limits.get(name)))
+    return next(asked, None)

@@ -37,6 +37,8 @@ _HAMI_DOMAINS = ("hami.io/", "4pd.io/")
 _KOORDINATOR_DOMAINS = ("koordinator.sh/", "kubernetes.io/")
 # Koordinator's names that do not mean what their words suggest.
 _KOORDINATOR_ROLES: dict[str, Role] = {"gpu": "memoryPercent", "gpushared": "count"}
+# Aliyun's plugin puts this on its nodes for the scheduler to read, and hands out nothing for it.
+_DESCRIBES_NODES = "aliyun.com/gpu-count"
 # What NVIDIA's plugin offers for a MIG profile, and for a card that it time-slices.
 NVIDIAS_PARTS = re.compile(r"nvidia\.com/(?:mig-(?P<profile>[\w.-]{1,50}?)(?:\.shared)?|gpu\.shared)")
 
@@ -67,6 +69,10 @@ def check_unserved_names(
                 outcome.problems.append(Finding(path, message))
             elif not context.cluster.advertises(name) and not context.cluster.device_class_of(name):
                 unoffered[name] = meant
+            elif name == _DESCRIBES_NODES and not served:
+                advice = suggestions.replacements(container, {name: meant}, suggestions.dialect(container, meant))[name]
+                message = f"this gets the pod no card, as nodes list it only to say how many they have; {advice}"
+                outcome.warnings.append(Finding(path, message))
 
         wrong = {name: meant for name, meant in unoffered.items() if name not in settings.resources}
         # NVIDIA's own plugin may yet serve a bare count, on a node that an autoscaler adds for this very pod.

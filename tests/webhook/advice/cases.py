@@ -157,6 +157,8 @@ def plugin_mistakes(settings):
         yield pod({}, initContainers=[container("first", share)])
     if dialect.base not in ("hami", "tencent"):
         yield pod_of(share, share)
+    if dialect.base == "aliyun":
+        yield from (pod({"aliyun.com/gpu-count": 1}), pod({**share, "aliyun.com/gpu-count": 2}))
     if dialect.base == "volcano-vgpu":
         yield pod(share, {"volcano.sh/devices-to-allocate": "a,b"})
     if dialect.base == "volcano":
@@ -213,6 +215,7 @@ def annotations():
     ):
         yield Case(pod(1000, written))
     yield Case(pod({}, {MEMORY: "1000"}))
+    yield Case(pod({COUNT: 2, MEMORY: 1000}, {"gpu-fraction-num-devices": "2"}))
     yield Case(pod({}, {names.USE_MODELS: "T4"}))
     yield Case(pod(1000, labels={"hami.io/webhook": "ignore"}))
     yield Case(pod(1000, labels={names.POLICY: "pack"}))
@@ -224,7 +227,8 @@ def annotations():
     for key in (names.USE_MODELS, names.AVOID_MODELS):
         yield Case(pod(1000, {key: "L4"}), cluster=models)
         yield Case(pod(1000, {key: "NVIDIA-Tesla T4"}), cluster=models)
-    yield Case(pod(1000, {names.USE_MODELS: "L4"}), cluster=of_models("NVIDIA L40S"))
+    # Whoever confirms a name that matches no card is still denied.
+    yield Case(pod(1000, {names.USE_MODELS: "L4"}), cluster=of_models("NVIDIA L40S"), rounds=2)
     misplaced = deployment(1000)
     misplaced["metadata"]["annotations"] = {names.POLICY: "pack"}
     yield Case(misplaced)
@@ -291,8 +295,9 @@ def servers():
     _, settings, theirs = next(each for each in plugin_installs() if each[1]["devicePlugin"] == "hami")
     yield Case(vllm(8000), {**settings, "movingToOwnPlugin": True}, [theirs])
     tasks = [{"replicas": 2, "template": {"spec": pod(1000)["spec"]}}]
-    job = {"schedulerName": "volcano", "queue": "a", "minAvailable": 2, "tasks": tasks}
-    yield Case(manifest("batch.volcano.sh/v1alpha1", "Job", job), {"schedulerAliases": ["volcano"]})
+    for policy in ({"queue": "a", "minAvailable": 2}, {}):
+        job = {"schedulerName": "volcano", "tasks": tasks, **policy}
+        yield Case(manifest("batch.volcano.sh/v1alpha1", "Job", job), {"schedulerAliases": ["volcano"]})
 
 
 def rollouts():

@@ -65,9 +65,10 @@ def _unit_mib(unit):
 # Resource names.
 
 
-@step(rf"write {NAME}(?:: (\d+)|, in {UNIT})?(?:, with {NAME})?,? in a container's resources.limits")
-def _move_to_limits(edit, name, amount, unit, beside):
-    edit.remove()
+@step(rf"write {NAME}(?:: (\d+)|, in {UNIT})?(?:, with {NAME})?,? in a container's resources.limits( instead)?")
+def _move_to_limits(edit, name, amount, unit, beside, instead):
+    if instead:
+        edit.remove()
     edit.ask(name, amount or (unit and WANTED_MIB // _unit_mib(unit)))
     if beside:
         edit.ask(beside)

@@ -24,7 +24,7 @@ _ONLY_IN_PREVIEWS = (
     *("this is for a run", "its present pods keep", "the pods of the old template", "it is paused", "the canary's"),
     *("how the change of replicas", "this counts only", " that it asks for now", "present pods that wait"),
     *("nothing to wait for", "it would have no pod", "it needs no new pod", " already ", "nodes after the first"),
-    *("as its ", "at least ", "; the next would wait"),
+    *("it asks for no pod yet", "as its ", "at least ", "; the next would wait"),
 )
 # Text that no case draws, with the reason.
 NOT_DRAWN = {
@@ -41,6 +41,7 @@ NOT_DRAWN = {
     "a template's patches and defaults": "a notice",
     "gpuslice does not follow $patch": "a notice",
     "this is not a pod spec": "a notice",
+    ", as it is not written as": "a notice of `check`; see test_unchecked.py",
     "not checked, because ": "a notice of `check`; see test_unchecked.py",
 }
 

@@ -52,8 +52,23 @@ def test_kais_share_is_translated_and_the_translation_is_placed(dialect, key, va
     said = warnings(plain(annotations={key: value}), context)
 
     assert said.startswith(f"gpuslice: metadata.annotations[{key}]: ")
-    assert said.endswith(f"; write {advice} in a container's resources.limits")
+    assert said.endswith(f"; write {advice} in a container's resources.limits instead")
     assert "would run on node n1" in warnings(gpu_pod("p", yaml.safe_load(advice)), context, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("limits", "key", "written"),
+    [
+        ({COUNT: 2, MEMORY: 1000}, "gpu-fraction-num-devices", COUNT),
+        ({COUNT: 2}, "nvidia.com/gpu.count", COUNT),
+        ({CORES: 2, MEMORY: 1000}, "koordinator.sh/gpu-core", CORES),
+        ({PERCENT: 50}, "gpu-memory", PERCENT),
+    ],
+)
+def test_nobody_is_told_to_write_a_limit_that_is_there(limits, key, written):
+    said = warnings(gpu_pod("p", limits, annotations={key: "2"}))
+
+    assert f"; the limits already have {written}, so remove it" in said
 
 
 def test_an_amount_that_cannot_be_translated_gets_the_name_and_its_unit():
@@ -159,7 +174,15 @@ def test_a_volcano_jobs_queue_and_gang_have_no_effect_under_our_alias(limits, na
     assert paths(job, aliased) == ["spec.queue", "spec.minAvailable"]
     assert "spec.queue: has no effect; gpuslice schedules these pods and has no queues" in warnings(job, aliased)
     assert "only after its own scheduler admits the Job" in admit(job, aliased)[1].warnings[0].message
-    assert paths(volcano_job(limits, minAvailable=1, **named), aliased) == []
+
+
+def test_a_volcano_job_with_no_queue_is_still_told_that_it_gets_no_pods_under_our_alias():
+    job = volcano_job(1000, minAvailable=1, schedulerName="volcano")
+
+    (warning,) = admit(job, context_of(schedulerAliases=["volcano"]))[1].warnings
+
+    assert warning.path == "spec.schedulerName"
+    assert warning.message.endswith("admits the Job; if that is gone, write a batch/v1 Job")
 
 
 def test_queues_and_groups_are_left_to_a_volcano_that_still_schedules():
