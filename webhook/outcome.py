@@ -1,5 +1,6 @@
 """The result of one admission review, with its text cut to the API server's limits."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 
@@ -60,4 +61,7 @@ def _shortened(text: str) -> str:
 def _split(text: str) -> list[str]:
     if len(text) <= LONGEST_WARNING:
         return [text]
-    return textwrap.wrap(text, LONGEST_WARNING, subsequent_indent=_CONTINUED, break_on_hyphens=False)
+    # What stands in backticks gets copied, so it stays on one line. The text is printable, and has no NUL of its own.
+    glued = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    pieces = textwrap.wrap(glued, LONGEST_WARNING, subsequent_indent=_CONTINUED, break_on_hyphens=False)
+    return [piece.replace("\0", " ") for piece in pieces]

@@ -190,6 +190,15 @@ def test_warnings_fit_the_api_servers_limits():
     assert sum("no room for" in line for line in lines) == 2
 
 
+def test_a_long_warning_is_never_split_inside_text_to_copy():
+    code = "`rollingUpdate: {maxSurge: 0, maxUnavailable: 1}`"
+    for words in range(35, 55):
+        lines = Outcome(warnings=[Finding("path", f"{'word ' * words}{code} here")]).warning_lines()
+
+        assert any(code in line for line in lines)
+        assert max(map(len, lines)) <= 256
+
+
 def test_containers_that_fit_but_for_their_cores_are_given_the_limit_on_cores():
     def pod(memory, cores):
         return gpu_pod("p", containers=[container(name, {MEMORY: memory, CORES: cores}) for name in "abc"])
