@@ -219,6 +219,21 @@ def test_explain_a_pod_that_its_controller_could_not_create(changes):
         explained(cluster, "other")
 
 
+@pytest.mark.parametrize(("holder", "rolling"), [("web-old", True), ("web-new", False), ("web-api-old", False)])
+def test_a_rollout_whose_old_pods_hold_the_quota_is_told_to_end_them_first(holder, rolling):
+    def replica_set(name):
+        return {"kind": "ReplicaSet", "name": name, "uid": name, "controller": True}
+
+    held = {"metadata": {"creationTimestamp": "2020-01-01T00:00:00Z", "ownerReferences": [replica_set(holder)]}}
+    event = {"reason": "FailedCreate", "message": "exceeded quota", "lastTimestamp": "2021-01-01T00:00:00Z"}
+
+    (fix,) = standing_refusal(
+        "web", [{**event, "metadata": held["metadata"], "involvedObject": replica_set("web-new")}], [held]
+    ).fixes
+
+    assert ("maxSurge: 0" in fix) == rolling
+
+
 def test_explain_a_workload_by_its_own_pods_and_by_refusals_that_still_hold(changes):
     cluster = changes.cluster
 

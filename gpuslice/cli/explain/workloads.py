@@ -72,10 +72,20 @@ def standing_refusal(name: str, events: list[Json], pods: list[Pod], kind: str =
     fix = RUN_DOCTOR if "failed calling webhook" in message else "Change the pod template as that message says."
     if "exceeded quota" in message:
         fix = "Ask for less, end another pod of this namespace, or have the ResourceQuota raised."
+        if _is_rolling_out(owner, pods):
+            fix += " Or end old pods first, with `rollingUpdate: {maxSurge: 0, maxUnavailable: 1}` in spec.strategy."
     summary = f"is short of a pod: {owner.get('kind', 'controller')} {owner.get('name')} could not create one"
     if not _belongs_to(name, owner):
         summary = f"does not exist: {owner.get('kind', 'controller')} {owner.get('name')} could not create a pod"
     return Explanation("absent", summary, [message], fixes=[fix])
+
+
+def _is_rolling_out(replica_set: Json, pods: list[Pod]) -> bool:
+    """Whether another ReplicaSet of the same Deployment still has pods."""
+    deployment = replica_set.get("name", "").rpartition("-")[0]
+    others = (each for each in map(controller_of, pods) if each.get("uid") != replica_set.get("uid"))
+    siblings = (each for each in others if each.get("kind") == replica_set.get("kind") == "ReplicaSet")
+    return any(each["name"].rpartition("-")[0] == deployment != "" for each in siblings)
 
 
 def pod_of_workload(name: str, pods: list[Pod]) -> Pod | None:
