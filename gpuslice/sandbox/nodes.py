@@ -111,7 +111,7 @@ def parse_node(text: str) -> Node:
     else:
         cards = simulated_cards(name, (mib for count, mib in whole for _ in range(count)))
         instances = simulated_instances(name, len(cards), (mib for count, mib in divided for _ in range(count)))
-        return Node(name, cards + instances)
+        return Node(name, cards + instances, capacity={"ephemeral-storage": "1Ti"})
     raise SandboxError(f"--node {quoted(text)}: {fix}")
 
 
