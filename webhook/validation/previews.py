@@ -69,7 +69,7 @@ def _as_admitted(spec: Json) -> Json:
 
 
 def _place(preview: Preview, rollout: Rollout) -> list[str]:
-    subject = "would run" if rollout.replicas == 1 else f"the {'next' if rollout.placed else 'first'} would run"
+    subject = "would run" if rollout.replicas == 1 else f"the first {'new one ' * bool(rollout.placed)}would run"
     lines = [
         f"{subject} on node {preview.node}, {f'container {name}' if name else 'its container'} on {_card(card)}"
         for name, cards in preview.containers.items()
