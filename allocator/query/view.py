@@ -25,7 +25,7 @@ from gpuslice.core.request.selector import CardSelector
 
 _ANSWERS_KEPT = 512
 _LARGEST_KEY_BYTES = 4096
-_TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration, without which the pods lack a toleration"
+_TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration (the pods need its toleration)"
 # The model, the size and whether it is a MIG instance, of each card of a node that a pod accepts.
 _Kind: TypeAlias = tuple[tuple[str, int, bool], ...]
 
