@@ -25,6 +25,9 @@ from gpuslice.core.request.selector import CardSelector
 
 _ANSWERS_KEPT = 512
 _LARGEST_KEY_BYTES = 4096
+# The bytes of a longer affinity and tolerations, times the nodes. Matching this much takes about 0.2 seconds.
+_MOST_MATCHING = 10_000_000
+_TOO_LONG = "its node affinity and tolerations, which are too long to match against so many nodes"
 _TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration (the pods need its toleration)"
 # The model, the size and whether it is a MIG instance, of each card of a node that a pod accepts.
 _Kind: TypeAlias = tuple[tuple[str, int, bool], ...]
@@ -127,7 +130,7 @@ class LedgerView:
         return sizes[-1].memory_mib if sizes else None
 
     def card_sizes(self, spec: Json, request: PodRequest) -> tuple[CardSize, ...]:
-        key, find = orjson.dumps(_node_constraints(spec)), self._current().card_sizes
+        key, find = orjson.dumps(_node_constraints(self._matchable(spec))), self._current().card_sizes
         return (find if len(key) <= _LARGEST_KEY_BYTES else find.__wrapped__)(request.selector, key)
 
     def card_models(self) -> set[str]:
@@ -140,7 +143,7 @@ class LedgerView:
     def taints_in_the_way(self, spec: Json, request: PodRequest) -> tuple[tuple[str, str], ...]:
         if not self._current().has_taints:
             return ()
-        return self._barring(self._tolerating.applied(spec, request, self._ledger.settings), request)
+        return self._barring(self._tolerating.applied(self._matchable(spec), request, self._ledger.settings), request)
 
     def _barring(self, spec: Json, request: PodRequest) -> tuple[tuple[str, str], ...]:
         key = orjson.dumps({**_node_constraints(spec), "tolerations": spec.get("tolerations")})
@@ -151,10 +154,13 @@ class LedgerView:
         return resource in self._current().resources
 
     def nodes_for(self, spec: Json) -> dict[str, bool]:
-        nodes = (node.info for node in self._ledger.nodes.values() if node.info.uid)
+        spec, nodes = self._matchable(spec), (node.info for node in self._ledger.nodes.values() if node.info.uid)
         return {info.name: bool(info.cards) for info in nodes if not why_excluded(spec, info)}
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
+        if (shorter := self._matchable(spec)) is not spec:
+            found = self.preview(shorter, request, replicas, turnover)
+            return replace(found, not_considered=(*found.not_considered, _TOO_LONG))
         wanted = spec.get("priorityClassName")
         classes = self._priority_classes.values()
         chosen = (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault")))
@@ -163,6 +169,14 @@ class LedgerView:
         if found.node and self._tolerating.enabled is None and self._barring(spec, request):
             return replace(found, not_considered=(*found.not_considered, _TOLERATION_ASSUMED))
         return found
+
+    def _matchable(self, spec: Json) -> Json:
+        """The spec, or one that every node suits if matching it would hold up the event loop."""
+        size = len(orjson.dumps((mapping(spec, "affinity", "nodeAffinity", REQUIRED), spec.get("tolerations"))))
+        if size <= _LARGEST_KEY_BYTES or size * len(self._ledger.nodes) <= _MOST_MATCHING:
+            return spec
+        affinity = {**mapping(spec, "affinity"), "nodeAffinity": None}
+        return {**spec, "affinity": affinity, "tolerations": [{"operator": "Exists"}]}
 
     def _current(self) -> _Hardware:
         if self._hardware.version != self._ledger.nodes_version:

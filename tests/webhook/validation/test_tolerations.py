@@ -3,10 +3,10 @@
 import pytest
 
 from gpuslice.core import names
-from tests.builders import COUNT, MEMORY, node, pod
+from tests.builders import COUNT, MEMORY, PERCENT, node, pod
 from tests.cluster import gpu_pod
 from tests.webhook.objects import deployment, inference_service
-from tests.webhook.reviews import context_of, warnings
+from tests.webhook.reviews import admit, context_of, warnings
 
 ADD = 'add {key: "nvidia.com/gpu", operator: Exists, effect: NoSchedule}'
 WITH_COUNT = {COUNT: 1, MEMORY: 1000}
@@ -90,3 +90,20 @@ def test_the_warning_says_what_else_may_add_the_toleration():
     assert f"{ADD} (unless the template" in warnings(inference_service(1000), context)
     assert f"{ADD} (unless its RuntimeClass" in warnings(deployment(1000, runtimeClassName="nvidia"), context)
     assert f"{ADD} (unless whatever lifts" in warnings(gpu_pod("p", 1000, schedulingGates=[{"name": "q"}]), context)
+
+
+@pytest.mark.parametrize(("nodes", "matched"), [(2, True), (200, False)])
+def test_an_affinity_that_is_too_long_to_match_against_so_many_nodes_is_left_out_and_named(nodes, matched):
+    terms = [{"matchExpressions": [{"key": "size", "operator": "In", "values": ["small"]}]}] * 1000
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    small = [tainted(f"n{n}", 8000, "team", labels={"size": "small"}) for n in range(nodes)]
+    context = context_of(*small, tainted("large", 40000, "team"))
+
+    stored, outcome = admit(gpu_pod("p", {PERCENT: 50}, affinity=affinity), context, dry_run=True)
+
+    assert any("taints keep the pod off" in each.message for each in outcome.warnings) == matched
+    assert ("tolerations, which are too long" in outcome.preview[-1]) != matched
+    # The quota is never charged too little.
+    assert stored["spec"]["containers"][0]["resources"]["limits"][names.TOTAL_MEMORY] == (
+        "4000Mi" if matched else "20000Mi"
+    )
