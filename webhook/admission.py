@@ -10,7 +10,8 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
 from webhook.validation import allocation
-from webhook.validation.metadata import Pods, unread_metadata
+from webhook.validation.metadata import unread_metadata
+from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
 from webhook.validation.previews import preview_lines
 from webhook.validation.shape import pod_shape_problems, shape_problems

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import orjson
+
 from gpuslice.core import names
 from gpuslice.core.field_path import Keys, child, path_keys
 from gpuslice.core.quantity import quantity_or_none
@@ -12,10 +14,10 @@ from gpuslice.core.request.selector import read_selection
 from gpuslice.core.settings.install import Settings
 from webhook.templates.field_paths import key_under
 from webhook.templates.parameters import has_parameter, read_embedded
-from webhook.validation.deferred import mentions_gpus
 from webhook.validation.metadata import is_request_annotation
 from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
 
+_GPU_WORDS = ("gpu", "gup", "cuda", "vram", "nvidia", "hami.io", "tencent.com", "aliyun.com", "koordinator")
 # Under these keys, amounts cap or describe what pods may get: quotas, queues, LimitRanges, PodGroups and nodes.
 _BOUNDS = frozenset(
     ("hard", "min", "max", "minResources", "capability", "deserved", "guarantee", "capacity", "allocatable")
@@ -38,6 +40,15 @@ class GpuField(NamedTuple):
     is_annotation: bool = False
     # It is inside a string, such as a manifest in a ConfigMap.
     in_text: bool = False
+
+
+def mentions_gpus(value: Json | str, settings: Settings) -> bool:
+    """Whether a GPU or a scheduler of ours may be named in it. This is quick, and spares most objects the checks."""
+    try:
+        text = (value if isinstance(value, str) else orjson.dumps(value).decode()).lower()
+    except orjson.JSONEncodeError:
+        return True
+    return any(word.lower() in text for word in (*_GPU_WORDS, *settings.resources, *settings.our_schedulers))
 
 
 def gpu_fields(document: Json, read: Collection[Keys], settings: Settings, *, loosely: bool) -> Iterator[GpuField]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuslice.core import names
 from gpuslice.core.errors import Finding
@@ -16,7 +16,8 @@ from gpuslice.core.request.selector import deciding_annotations
 from gpuslice.core.settings.dialects import Role, presets
 from gpuslice.core.settings.install import Settings
 from webhook.templates.template import PodTemplate
-from webhook.validation.other_schedulers import is_theirs
+from webhook.validation.other_schedulers import FOR_OTHER_SCHEDULERS, Pods, is_scheduled_by_us, is_theirs
+from webhook.validation.pod import is_left_alone
 from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
 from webhook.validation.suggestions import Meant, Suggestions
 from webhook.validation.warnings import MISPLACED_REQUEST
@@ -27,45 +28,12 @@ MAY_CONCERN_GPUS = "(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator
 _MAY_CONCERN_GPUS = re.compile(MAY_CONCERN_GPUS)
 # Comparing spellings is slow, and an object can have thousands of keys.
 _MOST_KEYS_READ = 64
+_OF_A_POD: list[Keys] = [("metadata", "annotations"), ("metadata", "labels")]
 _AMOUNT = re.compile(r"[0.]{0,9}[1-9]")
 _OURS_MISTAKEN = re.compile(rf"{re.escape(names.PREFIX)}.*(mem|core|gpu|fraction)")
 
 _MEMORY: tuple[Role, ...] = ("memory", "memoryPercent")
 _KAI: dict[str, Role] = {"gpu-fraction": "memoryPercent", "gpu-memory": "memory", "gpu-fraction-num-devices": "count"}
-_NO_QUEUES = "gpuslice schedules these pods and has no queues; remove it, and cap them with a ResourceQuota or Kueue"
-_NO_GANGS = "gpuslice schedules these pods one by one, not as a group; remove it, or let Kueue admit them together"
-_NEEDS_VOLCANO = (
-    ". Volcano creates a Job's pods only after its own scheduler admits the Job; if that is gone, write a batch/v1 Job"
-)
-_NO_HINTS = f"gpuslice chooses the cards; remove it, and steer that with {names.USE_MODELS} or {names.POLICY}"
-# What other schedulers read, with why it has no effect on a pod that we schedule.
-_FOR_OTHER_SCHEDULERS = {
-    "volcano.sh/queue-name": _NO_QUEUES,
-    "scheduling.volcano.sh/queue-name": _NO_QUEUES,
-    "kai.scheduler/queue": _NO_QUEUES,
-    "runai/queue": _NO_QUEUES,
-    "quota.scheduling.koordinator.sh/name": _NO_QUEUES,
-    "scheduling.k8s.io/group-name": _NO_GANGS,
-    "scheduling.volcano.sh/group-name": _NO_GANGS,
-    "scheduling.volcano.sh/group-min-member": _NO_GANGS,
-    "pod-group-name": _NO_GANGS,
-    "gang.scheduling.koordinator.sh/name": _NO_GANGS,
-    "scheduling.koordinator.sh/device-allocate-hint": _NO_HINTS,
-    "scheduling.koordinator.sh/device-joint-allocate": _NO_HINTS,
-    "scheduling.koordinator.sh/gpu-partition-spec": _NO_HINTS,
-    "koordinator.sh/gpu-isolation-provider": "an operator's settings decide what limits a share; remove it",
-    "gpu-fraction-container-name": "a share goes to the container whose resources.limits ask for it; remove it",
-    "gpu-fraction-limit": "a share cannot burst; remove it, and ask for the most that the container needs",
-}
-# By API group, the part of a workload that holds `queue` and `minAvailable`.
-_QUEUE_FIELDS = {"batch.volcano.sh": ("spec",), "kubeflow.org": ("spec", "runPolicy", "schedulingPolicy")}
-
-
-class Pods(NamedTuple):
-    """A pod or a template, and whether it asks gpuslice for a GPU."""
-
-    template: PodTemplate
-    asks_us: bool
 
 
 def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
@@ -73,39 +41,19 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
     checked = [
         pods
         for pods in checked
-        if pods.template.spec.get("schedulerName") not in settings.ignored_schedulers
-        and not is_theirs(pods.template, settings)
+        if not is_left_alone(pods.template, settings) and not is_theirs(pods.template, settings)
     ]
+    if not (entries := list(islice(_entries(obj, checked, settings), _MOST_KEYS_READ))):
+        return []
     found: dict[str, Finding] = {}
     wants_no_device = not any(_may_want_a_device(pods.template) for pods in checked)
-    for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
+    for path, key, value, pods in entries:
         is_label = path_keys(path)[-2:-1] == ("labels",)
         if wants_no_device and not is_label and value and deciding_annotations({key: value}):
             found.setdefault(path, Finding(path, f"no container asks for a GPU; {_to_write('memory', pods, settings)}"))
         elif message := _message(key, value, is_label, pods, settings):
             found.setdefault(path, Finding(path, message))
     return list(found.values())
-
-
-def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
-    """Warns about the queue and the gang of a Volcano or Kubeflow job whose pods we schedule."""
-    replaces_volcano = group == "batch.volcano.sh" and "volcano" in settings.our_schedulers
-    # Volcano's webhook fills in its scheduler's name, but not in a file.
-    ours = (
-        _is_scheduled_by_us(pods, settings) or (replaces_volcano and not pods.template.spec.get("schedulerName"))
-        for pods in checked
-    )
-    if group not in _QUEUE_FIELDS or not any(ours):
-        return []
-    keys = _QUEUE_FIELDS[group]
-    policy = mapping(workload, *keys)
-    gang = policy.get("minAvailable")
-    fields = (("queue", policy.get("queue"), _NO_QUEUES), ("minAvailable", type(gang) is int and gang > 1, _NO_GANGS))
-    found = [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
-    if not replaces_volcano:
-        return found
-    first, *others = found or [Finding("spec.schedulerName", "gpuslice stands in for Volcano's scheduler here")]
-    return [first.with_suffix(_NEEDS_VOLCANO), *others]
 
 
 def is_request_annotation(key: str, value: object, settings: Settings) -> bool:
@@ -118,14 +66,8 @@ def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator
     """The path, key and value of each annotation and label that may concern GPUs, from each pod outwards."""
     relevant: dict[Keys, list[tuple[str, str]]] = {}
     for pods in checked:
-        template = pods.template
-        spec = path_keys(template.spec_path)
-        # KServe has annotations with no `metadata` around them.
-        holders = [(*spec[:n], "metadata") for n in reversed(range(len(spec)))]
-        holders.append(path_keys(template.annotations_path)[:-1])
-        holders += (path_keys(at)[:-2] for at in template.moved.values() if "annotations" in path_keys(at))
         seen = set()
-        for at in ((*holder, section) for holder in dict.fromkeys(holders) for section in ("annotations", "labels")):
+        for at in _OF_A_POD if pods.template.is_pod else _maps_around(pods.template):
             if at not in relevant:
                 entries = mapping(_at(obj, at)).items()
                 relevant[at] = [(key, str(value)) for key, value in entries if _is_relevant(key, value, settings)]
@@ -136,10 +78,20 @@ def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator
                     yield child("", *at, MapKey(key)), key, value, pods
 
 
+def _maps_around(template: PodTemplate) -> list[Keys]:
+    """Where the annotations and labels of a template and of what holds it would be."""
+    spec = path_keys(template.spec_path)
+    holders = [(*spec[:n], "metadata") for n in reversed(range(len(spec)))]
+    # KServe has annotations with no `metadata` around them.
+    holders.append(path_keys(template.annotations_path)[:-1])
+    holders += (path_keys(at)[:-2] for at in template.moved.values() if "annotations" in path_keys(at))
+    return [(*holder, section) for holder in dict.fromkeys(holders) for section in ("annotations", "labels")]
+
+
 def _is_relevant(key: str, value: object, settings: Settings) -> bool:
     if not (key in settings.resources or _MAY_CONCERN_GPUS.search(key)) or not isinstance(value, str | int | float):
         return False
-    is_known = key in _FOR_OTHER_SCHEDULERS or key == HAMI_WEBHOOK or deciding_annotations({key: value})
+    is_known = key in FOR_OTHER_SCHEDULERS or key == HAMI_WEBHOOK or deciding_annotations({key: value})
     return bool(is_known or _AMOUNT.match(str(value)))
 
 
@@ -151,8 +103,8 @@ def _at(value: Any, keys: Keys) -> object:
 
 
 def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Settings) -> str | None:
-    if key in _FOR_OTHER_SCHEDULERS:
-        return f"has no effect; {_FOR_OTHER_SCHEDULERS[key]}" if _is_scheduled_by_us(pods, settings) else None
+    if key in FOR_OTHER_SCHEDULERS:
+        return f"has no effect; {FOR_OTHER_SCHEDULERS[key]}" if is_scheduled_by_us(pods, settings) else None
     if key == HAMI_WEBHOOK:
         opts_out = value == "ignore" and pods.asks_us
         return "has no effect; gpuslice places this pod whatever its labels, so remove it" if opts_out else None
@@ -178,10 +130,6 @@ def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Setting
 
 def _may_want_a_device(template: PodTemplate) -> bool:
     return template.partial or any("/" in name for c in containers_of(template.spec) for name in c.limits | c.requests)
-
-
-def _is_scheduled_by_us(pods: Pods, settings: Settings) -> bool:
-    return pods.asks_us or str(pods.template.spec.get("schedulerName")) in settings.our_schedulers
 
 
 def _repeats_a_limit(key: str, value: str, template: PodTemplate) -> bool:

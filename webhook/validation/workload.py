@@ -17,10 +17,12 @@ from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_ki
 from webhook.templates.template import PodTemplate
 from webhook.updates.model import Stall
 from webhook.updates.rollouts import rollout_of
-from webhook.validation.deferred import excuse_deferred, mentions_gpus
+from webhook.validation.deferred import excuse_deferred
+from webhook.validation.gpu_fields import mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
 from webhook.validation.limits import missing_limits
-from webhook.validation.metadata import Pods, unread_metadata, unread_queue
+from webhook.validation.metadata import unread_metadata
+from webhook.validation.other_schedulers import Pods, unread_queue
 from webhook.validation.pod import check_template
 from webhook.validation.previews import MOST_TEMPLATES, preview_rollouts
 from webhook.validation.warnings import annotations_left_behind, requests_beside_containers
