@@ -47,10 +47,11 @@ class _Obstacle(NamedTuple):
     shortage: Shortage | None = None
 
 
-def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest) -> tuple[list[NodeVerdict], list[str]]:
-    """A verdict for each GPU node, and what would let the pod onto the nodes that refuse it."""
+def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest, only: str = "") -> tuple[list[NodeVerdict], list[str]]:
+    """A verdict for each GPU node, or `only` that one, and what would let the pod onto the nodes that refuse it."""
     demand = demand_of(spec, request, ledger.settings)
     gpu_nodes = {name: n.info for name, n in sorted(ledger.nodes.items()) if n.info.offer or n.info.problem}
+    gpu_nodes = {name: info for name, info in gpu_nodes.items() if only in ("", name)}
     rooms = Placer(ledger).rooms_seen_by(demand, gpu_nodes)
     snapshot = ledger.snapshot().fork(rooms)
     overhead = requests_of({"overhead": spec.get("overhead")})

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from allocator.preemption.victims import Budget
-from allocator.query.nodes import judge_nodes
+from allocator.query.nodes import NodeVerdict, judge_nodes
 from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
@@ -16,11 +16,12 @@ from gpuslice.core.dra import extended_resources
 from gpuslice.core.errors import RUN_DOCTOR, listed
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.rawjson import annotations_of
+from gpuslice.core.rawjson import annotations_of, sequence
 from gpuslice.core.request.model import PodRequest
 from webhook.context import Context
 from webhook.mutation.dra import needs_dra
 from webhook.templates.template import PodTemplate
+from webhook.updates.model import controller_of
 from webhook.validation.dra import device_class_problems
 from webhook.validation.pod import check_template
 
@@ -114,7 +115,15 @@ def _against_nodes(
     corrections: list[str],
     budgets: Sequence[Budget] | None,
 ) -> Explanation:
-    nodes, fixes = judge_nodes(ledger, pod["spec"], request)
+    own_node = _node_of_daemon(pod)
+    nodes, fixes = judge_nodes(ledger, pod["spec"], request, own_node)
+    if own_node and not nodes:
+        summary = f"waits because its DaemonSet made it for {own_node}, which offers no GPU"
+        fixes = [
+            "Give the DaemonSet a node selector that only GPU nodes match.",
+            f"If {own_node} has a GPU: {RUN_DOCTOR}",
+        ]
+        return Explanation("waiting", summary, [], [NodeVerdict(own_node, False, "offers no GPU")], fixes)
     if not nodes:
         return Explanation("waiting", "waits because no node offers a GPU", fixes=[RUN_DOCTOR])
     preview = view.preview(pod["spec"], request)
@@ -145,6 +154,17 @@ def _against_nodes(
         details.append(f"Not considered here, and kube-scheduler may refuse it for these too: {', '.join(unweighed)}.")
     fixes = [*corrections, *fixes]
     return Explanation("waiting", f"waits: {preview.shortfall or 'no node takes it'}", details, nodes, fixes)
+
+
+def _node_of_daemon(pod: Pod) -> str:
+    """The one node that a DaemonSet made the pod for, whatever its labels. Empty for another pod."""
+    if controller_of(pod).get("kind") != "DaemonSet":
+        return ""
+    required = ("spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    fields = (
+        field for term in sequence(pod, *required, "nodeSelectorTerms") for field in sequence(term, "matchFields")
+    )
+    return next((str(name) for field in fields for name in sequence(field, "values")), "")
 
 
 def _possible_claims(ledger: Ledger, with_room: list[str]) -> list[str]:
