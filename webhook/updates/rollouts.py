@@ -12,6 +12,7 @@ from webhook.updates.controllers import CONTROLLERS, Controller
 from webhook.updates.model import Change, Rollout
 
 _MOST_TEMPLATES = 64
+_ROLLOUT_FIELDS = ("template", "predictor", "transformer", "explainer", "strategy", "updateStrategy", "paused")
 ROOM_GIVEN_BACK = "the room that this workload's present pods would give back"
 _NO_POD_YET = "it asks for no pod yet, so this holds for its first"
 
@@ -22,16 +23,16 @@ def controller_to_follow(review: Review, settings: Settings) -> Controller | Non
     kind = workload_kind(review.group, review.kind, settings)
     if controller is None or kind is None or review.operation != "UPDATE" or review.subresource:
         return None
-    # Controllers and autoscalers update workloads all the time, but only a new template can stall one.
-    if not review.dry_run and _templates_of(review.object) == _templates_of(review.old_object):
+    # Controllers and autoscalers update workloads all the time, but few fields start a rollout or move it on.
+    if not review.dry_run and _rollout_fields(review.object) == _rollout_fields(review.old_object):
         return None
     templates = islice(templates_in(review.object, kind), _MOST_TEMPLATES)
     containers = (c for template in templates for c in containers_of(template.spec))
     return controller if any(name in settings.resources for c in containers for name in c.limits | c.requests) else None
 
 
-def _templates_of(workload: Json) -> list[object]:
-    return [mapping(workload, "spec").get(key) for key in ("template", "predictor", "transformer", "explainer")]
+def _rollout_fields(workload: Json) -> list[object]:
+    return [mapping(workload, "spec").get(key) for key in _ROLLOUT_FIELDS]
 
 
 def rollout_of(review: Review, template: PodTemplate, old: PodTemplate | None) -> Rollout:

@@ -44,8 +44,8 @@ def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: Cluster
         return preview
 
     preview = play(rollout.unavailable, eventually=False)
-    stall = None if _all_fit(preview, needed) or not rollout.outdated else _stall(rollout, play)
-    going = sum(map(is_placed, [*rollout.leaving, *(rollout.outdated if rollout.unavailable is not None else ())]))
+    stall = None if _all_fit(preview, needed) or not (rollout.outdated or rollout.leaving) else _stall(rollout, play)
+    going = sum(map(is_placed, _going(rollout, preview)))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
     return Forecast(lines, rollout.blocker or stall, preview if settled else None, preview.not_considered)
@@ -53,6 +53,14 @@ def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: Cluster
 
 def _all_fit(preview: Preview, replicas: int) -> bool:
     return preview.at_least or preview.replicas_fitting >= replicas
+
+
+def _going(rollout: Rollout, preview: Preview) -> list[Pod]:
+    """The old pods that make way, as far as the rollout gets."""
+    turnover = rollout.turnover(rollout.unavailable)
+    steps = None if _all_fit(preview, rollout.needed) else preview.replicas_fitting
+    gone = {*turnover.gone, *turnover.replaced[:steps]}
+    return [pod for pod in (*rollout.leaving, *rollout.outdated) if pod["metadata"]["uid"] in gone]
 
 
 def _count(rollout: Rollout, preview: Preview, going: int) -> list[str]:
@@ -66,18 +74,24 @@ def _count(rollout: Rollout, preview: Preview, going: int) -> list[str]:
 
 
 def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | None:
-    """Says why the rollout stops with outdated pods left, and what lets it finish. None if waiting is enough."""
-    needed, turnover, preview = rollout.needed, rollout.turnover(rollout.unavailable), play(rollout.unavailable)
-    replaced = {*turnover.gone, *turnover.replaced[: preview.replicas_fitting]}
-    kept = [pod for pod in rollout.outdated if pod["metadata"]["uid"] not in replaced]
-    if not kept or preview.preemption or _all_fit(preview, needed):
+    """Says why the rollout leaves outdated pods or loses replicas, and what lets it finish. None if waiting does."""
+    needed, preview = rollout.needed, play(rollout.unavailable)
+    if preview.preemption or _all_fit(preview, needed):
+        return None
+    going = _going(rollout, preview)
+    kept = not {*uids(rollout.outdated)} <= {*uids(going)}
+    ended = sum(is_placed(pod) and "deletionTimestamp" not in pod["metadata"] for pod in going)
+    if not kept and preview.replicas_fitting >= ended:
         return None
     unless = " unless it preempts others" if PREEMPTION in preview.not_considered else ""
-    cause = f"old pods stay until new ones run, and a new one would wait{unless} ({preview.shortfall})"
-    if not _all_fit(alone := play(needed), needed):
+    waits = f"would wait{unless} ({preview.shortfall})"
+    if not _all_fit(alone := play(needed) if kept else preview, needed):
+        # No strategy would help, so the finding is about the whole spec.
         most = rollout.placed + alone.replicas_fitting
-        fix = f"ask for less, or {'for fewer replicas' if most else 'make room'}: even without the old pods, "
-        return Stall(rollout.strategy_path, cause, f"{fix}{most} of {counted(rollout.replicas, 'replica')} would fit")
+        fix = "ask for less, or for fewer replicas" if most else "change what it asks for, or make room"
+        fix += f": even without the old pods, {most} of {counted(rollout.replicas, 'replica')} would fit"
+        return Stall("spec", f"a new pod {waits}" if kept else f"its old pods end, and a new one {waits}", fix)
+    cause = f"old pods stay until new ones run, and a new one {waits}"
     # One is usually enough, and each try places every replica.
     tries = range(0) if _all_fit(play(1), needed) else range(1, needed)
     least = 1 + bisect_left(tries, True, key=lambda unavailable: _all_fit(play(unavailable), needed))
@@ -120,13 +134,17 @@ def _on_each_node(
         cause = f"the old pod stays on {listed(stuck, 3)} until the new one runs beside it"
         fix = f"write `rollingUpdate: {{maxSurge: 0, maxUnavailable: {len(idle) + 1}}}` here"
         too_large = any(why_waits(node, beside_old=False) for node in stuck)
-        stall = Stall(rollout.strategy_path, cause, "ask for less, or make room" if too_large else fix)
+        stall = _too_large(cause) if too_large else Stall(rollout.strategy_path, cause, fix)
     elif not surges and rollout.outdated and len(waits) >= unavailable(len(nodes)) + bool(stuck):
         cause = f"the pods that wait on {listed(list(waits), 3)} use up maxUnavailable"
         fix = f"write `rollingUpdate: {{maxUnavailable: {len(waits) + 1}}}` here, or select only nodes with room"
         # A larger maxUnavailable would exchange running pods for ones that do not fit.
-        stall = Stall(rollout.strategy_path, cause, "ask for less, or make room" if stuck else fix)
+        stall = _too_large(cause) if stuck else Stall(rollout.strategy_path, cause, fix)
     return Forecast(lines, None if PREEMPTION in unweighed else stall, next(iter(places), None), unweighed)
+
+
+def _too_large(cause: str) -> Stall:
+    return Stall("spec", cause, "ask for less, or make room")
 
 
 def _by_node(pods: Iterable[Pod]) -> defaultdict[str, list[Pod]]:

@@ -41,7 +41,8 @@ async def with_stall(kube: Kube, pod: Pod, explanation: Explanation, install: In
             title = f"{kind} {owner['name']}"
             details = [f"The rollout of {title} has stalled: {stall.cause}." for stall in stalls]
             fixes = [f"In {title}, at {stall.path}: {stall.fix}." for stall in stalls]
-            others = [fix for fix in explanation.fixes if not fix.startswith("Wait")]
+            # An amount that places this one pod may leave the next one waiting.
+            others = [fix for fix in explanation.fixes if not fix.startswith(("Wait", "Write at most"))]
             return replace(explanation, details=explanation.details + details, fixes=fixes + others)
     return explanation
 

@@ -316,6 +316,8 @@ def rollouts():
     yield update(
         deployment(6000, replicas=2), [own(name, 6000, "set") for name in "pq"], deployment(12000, replicas=2), rounds=2
     )
+    recreated = as_kind("Deployment", strategy={"type": "Recreate"})
+    yield update(deployment(4000), [own("p", 4000, "set"), own("q", 8000, "other")], recreated)
     for strategy in ({"canary": {}}, {"blueGreen": {"activeService": "a"}}):
         yield update(as_kind("Rollout", version="argoproj.io/v1alpha1", strategy=strategy), replicated)
     yield update(as_kind("Service", version="serving.knative.dev/v1"), direct)

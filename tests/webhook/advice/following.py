@@ -283,6 +283,9 @@ def _use_a_canary(edit, snippet):
     edit.set({"canary": yaml.safe_load(snippet)})
 
 
+step("change what it asks for", lambda edit: _quarter(edit, "less"))
+
+
 @step("make room")
 def _double_the_cards(edit):
     edit.case.cluster = [node("n", 16384, 16384), *edit.case.cluster[1:]]

@@ -12,9 +12,10 @@ from tests.builders import node, pod, tenant
 from tests.cluster import container
 from tests.webhook.objects import deployment, every_kind, inference_service, manifest
 from tests.webhook.reviews import context_of, warnings
-from webhook.review import Present
+from webhook.review import Present, Review
 from webhook.updates.controllers import CONTROLLERS
 from webhook.updates.model import count
+from webhook.updates.rollouts import controller_to_follow
 
 STALLS = "this rollout will stall"
 CARD = 20000
@@ -105,7 +106,54 @@ def test_a_rollout_that_could_never_finish_is_not_sent_to_another_strategy():
     text = said(deployment(9000, replicas=3), old, [own(f"p{n}", 6000, "set") for n in range(3)], [replica_set_of(old)])
 
     assert "even without the old pods, 2 of 3 replicas would fit" in text
+    assert f"gpuslice: spec: {STALLS}: a new pod would wait" in text
     assert "maxSurge" not in text
+
+
+def test_an_update_that_ends_more_pods_than_it_can_replace_warns_without_a_dry_run():
+    old = stored(deployment(6000, replicas=2))
+    pods, sets = [own(f"p{n}", 6000, "set") for n in range(2)], [replica_set_of(old)]
+
+    def recreated(mib, replicas):
+        new = changed(deployment(mib, replicas=replicas), strategy={"type": "Recreate"})
+        return said(new, old, pods, sets, dry_run=False)
+
+    assert re.search(f"{STALLS}: its old pods end.*1 of 2 replicas would fit", recreated(12000, 2))
+    assert recreated(10000, 2) == ""
+    assert recreated(10000, 3) == "", "only an added replica waits"
+
+
+def test_a_preview_counts_only_the_old_pods_that_get_to_go():
+    old = stored(deployment(4000, replicas=3))
+
+    text = said(deployment(8000, replicas=3), old, [own(f"p{n}", 4000, "set") for n in range(3)], [replica_set_of(old)])
+
+    assert "1 of 3 replicas fit as its 1 old pod goes" in text
+    assert "the first would run" in text
+
+
+def test_an_added_replica_that_fits_is_not_called_the_next():
+    old = stored(deployment(6000, replicas=2))
+
+    text = said(deployment(6000, replicas=4), old, [own(f"p{n}", 6000, "set") for n in range(2)], [replica_set_of(old)])
+
+    assert re.search("the next would wait.*\n.*the first new one would run", text)
+
+
+@pytest.mark.parametrize(
+    ("field", "follows"),
+    [
+        ({"paused": True}, True),
+        ({"strategy": {"type": "x"}}, True),
+        ({"updateStrategy": {}}, True),
+        ({"replicas": 9}, False),
+    ],
+)
+def test_pods_are_read_for_a_real_update_only_if_it_can_move_a_rollout_on(field, follows):
+    new = deployment(6000)
+    review = Review(new, "Deployment", "apps", "UPDATE", old_object={**new, "spec": new["spec"] | field})
+
+    assert bool(controller_to_follow(review, context_of().settings)) == follows
 
 
 def test_a_terminating_pod_gives_its_room_to_its_successor():

@@ -107,7 +107,9 @@ def test_a_rollout_that_stalls_is_foretold_and_explained_and_the_advice_ends_it(
 
     fixes = explanation(cluster, "deployment/sample")["fixes"]
     assert advised(fixes[0]) == advised(said)
-    assert not [fix for fix in fixes if "Wait" in fix]
+    assert not [fix for fix in fixes if "Wait" in fix or "Write at most" in fix]
+    cluster.kubectl("rollout", "pause", "deployment/sample")
+    assert STALLS in cluster.kubectl("rollout", "resume", "deployment/sample").stderr
     assert STALLS in preview(cluster, update, *SERVER_SIDE)
     assert "nothing to wait for" in preview(cluster, workload(14000)), "going back needs no room"
 
@@ -194,6 +196,7 @@ def test_a_daemon_set_is_previewed_node_by_node(cluster):
     assert "it fits on 1 of 2 nodes" in said
     assert "on cpu it would wait: the node offers no GPU" in said
     start(cluster, daemons("1"), "1 1?")
+    assert "made it for cpu, which offers no GPU" in explanation(cluster, "daemonset/sample")["summary"]
 
     said = send(cluster, daemons("2"))
     assert f"{STALLS}: the pods that wait on cpu use up maxUnavailable" in said
