@@ -60,7 +60,8 @@ class Suggestions:
         if dialect.base == "volcano" and role == "count":
             # It stands beside no memory, in the whole pod.
             return self._settings.claims_whole_gpus and self.required() is None
-        return role in dialect.resources
+        # A priority has no effect.
+        return role in dialect.resources and role != "priority"
 
     def replacements(self, container: Container, wrong: Mapping[str, Meant], dialect: Dialect) -> dict[str, str]:
         """Advice for each of a container's unserved names. Taken together, it leaves a valid request."""
@@ -101,7 +102,7 @@ class Suggestions:
         if roles == {"cores"}:
             return "memory" if (amount or 0) < ALL_CORES else None
         left_to_others = roles == {"count"} and not self._settings.claims_whole_gpus
-        return "memory" if left_to_others or roles == {"priority"} else None
+        return "memory" if left_to_others else None
 
     @cached_property
     def _of_pod(self) -> Dialect | None:

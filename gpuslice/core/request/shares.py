@@ -56,9 +56,14 @@ class ParsedShare:
 
 
 def _hami(reading: ParsedShare) -> Share | None:
-    reading.at_most("priority", 1, "0 for high priority or 1 for low")
     if reading.amounts.keys() == {"priority"}:
-        reading.refuse("priority", f"a priority alone asks for no GPU; add {reading.name('memory')} or remove it")
+        reading.refuse(
+            "priority", f"a priority alone asks for no GPU; remove it, and ask with {reading.name('memory')}"
+        )
+    elif (priority := reading.amounts.get("priority", 0)) > 1:
+        reading.refuse("priority", f"{priority} is above the limit of 1, and a priority has no effect; remove it")
+    elif "priority" in reading.amounts:
+        reading.warn("priority", f"{priority} has no effect, since gpuslice passes it to no container; remove it")
     return _counted_share(reading, percentage_wins=False, whole_memory_is_exclusive=True)
 
 

@@ -137,7 +137,7 @@ def amount_mistakes(settings):
         yield from (pod({percent: 130}), pod({cores: 30}), pod({count: 1, memory: 0, cores: 30}))
         yield pod_of(*[{**share, cores: 80}] * 3)
     if priority:
-        yield from (pod({priority: 1}), pod({**share, priority: 2}))
+        yield from (pod({priority: 1}), pod({**share, priority: 0}), pod({**share, priority: 2}))
     if dialect.base == "tencent":
         yield from (pod({cores: 150}), pod({cores: 30}), pod({memory: 8}), pod({cores: 300}))
     if len(served.served_dialects) > 1:

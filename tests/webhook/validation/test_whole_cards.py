@@ -8,9 +8,7 @@ from tests.webhook.objects import deployment
 from tests.webhook.reviews import ALL_DIALECTS, admit, context_of, warnings
 
 
-@pytest.mark.parametrize(
-    "limits", [{COUNT: 1}, {COUNT: 2}, {COUNT: 1, "nvidia.com/priority": 1}, {"volcano.sh/vgpu-number": 1}]
-)
+@pytest.mark.parametrize("limits", [{COUNT: 1}, {COUNT: 2}, {"volcano.sh/vgpu-number": 1}])
 def test_a_count_alone_needs_no_warning_under_claim(limits):
     context = context_of(wholeGpuPods="claim", dialects=ALL_DIALECTS)
 
@@ -27,3 +25,10 @@ def test_half_a_share_still_draws_one(beside, state):
     said = warnings(gpu_pod("p", {COUNT: 1, **beside}), context_of(wholeGpuPods="claim"))
 
     assert f"[{MEMORY}]: {state}, so this container claims a whole card's memory" in said
+
+
+def test_a_priority_is_not_ignored_in_silence():
+    said = warnings(gpu_pod("p", {COUNT: 1, "nvidia.com/priority": 0}), context_of(wholeGpuPods="claim"))
+
+    assert said.count("gpuslice:") == 1
+    assert "[nvidia.com/priority]: 0 has no effect" in said
