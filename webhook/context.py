@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gpuslice.core.cluster_view import ClusterView
 from gpuslice.core.names import Install
+from gpuslice.core.older_views import completed
 from gpuslice.core.settings.install import Settings
 from webhook.readings import Readings
 
@@ -18,4 +19,5 @@ class Context:
     readings: Readings = field(init=False)
 
     def __post_init__(self) -> None:
+        self.cluster = completed(self.cluster)
         self.readings = Readings(self.settings)

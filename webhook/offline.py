@@ -6,7 +6,7 @@ from typing import Any
 
 import jsonpatch
 
-from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
+from gpuslice.core.cluster_view import NO_TURNOVER, ClusterView, NeverFits, Preview, Turnover
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
@@ -33,7 +33,7 @@ _MIRROR_POD = Finding(
 
 
 @dataclass(frozen=True)
-class NoCluster:
+class NoCluster(ClusterView):
     """A ClusterView that knows no card, as in a cluster whose GPU nodes have yet to join."""
 
     offered: Collection[str] = ()
@@ -41,27 +41,12 @@ class NoCluster:
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         return None
 
-    def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
-        return ()
-
-    def card_models(self) -> Collection[str]:
-        return ()
-
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         return None
-
-    def taints_in_the_way(self, spec: Json, request: PodRequest) -> Collection[tuple[str, str]]:
-        return ()
 
     def advertises(self, resource: str) -> bool:
         # Whether NVIDIA's own plugin runs somewhere cannot be known here, and it often does.
         return resource == WHOLE_GPU or bool(NVIDIAS_PARTS.fullmatch(resource)) or resource in self.offered
-
-    def device_class_of(self, resource: str) -> str | None:
-        return None
-
-    def nodes_for(self, spec: Json) -> dict[str, bool]:
-        return {}
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         return Preview(None, {}, "no node offers a GPU yet", 0)

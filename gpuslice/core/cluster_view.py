@@ -79,29 +79,36 @@ NO_TURNOVER = Turnover()
 
 
 class ClusterView(Protocol):
+    """What admission asks about the cluster. A method with a body is optional, and that body says "not known"."""
+
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         """The memory of the largest card that the pod's annotations, node selector and required affinity allow."""
 
     def card_sizes(self, spec: Json, request: PodRequest) -> Collection[CardSize]:
         """The sizes of all the cards that `largest_card_mib` chooses from."""
+        return ()
 
     def card_models(self) -> Collection[str]:
         """The models of all known cards."""
+        return ()
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
         """Why no node could hold the request even if empty. None if one could, or if no GPU node is known."""
 
     def taints_in_the_way(self, spec: Json, request: PodRequest) -> Collection[tuple[str, str]]:
         """The key and effect of each taint to tolerate, if taints keep the pod off every node that could hold it."""
+        return ()
 
     def advertises(self, resource: str) -> bool:
         """Whether any node has some of this resource."""
 
     def device_class_of(self, resource: str) -> str | None:
         """The name of the DeviceClass that serves this extended resource."""
+        return None
 
-    def nodes_for(self, spec: Json) -> Mapping[str, bool]:
+    def nodes_for(self, spec: Json) -> Mapping[str, bool] | None:
         """The nodes that the pod's selector, affinity and tolerations allow, and whether each offers a GPU."""
+        return None
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         """Where the replicas would be scheduled now. `spec` is a pod spec, or the partial one of a template."""

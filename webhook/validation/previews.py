@@ -6,6 +6,7 @@ import jsonpatch
 
 from gpuslice.core.cluster_view import ClusterView, Preview, PreviewCard
 from gpuslice.core.errors import counted
+from gpuslice.core.older_views import completed
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 from webhook.mutation.pod import node_name_as_affinity
@@ -25,7 +26,7 @@ def preview_lines(
     """Previews each template's replicas on top of the pods that the cluster has."""
     unweighed = [ROOM_GIVEN_BACK] if updating else []
     rollouts = [Rollout(max(template.replicas or 1, 1), not_considered=unweighed) for template, _ in requests]
-    return preview_rollouts(requests, rollouts, cluster)[0]
+    return preview_rollouts(requests, rollouts, completed(cluster))[0]
 
 
 def preview_rollouts(

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.core.cluster_view import PREEMPTION, ClusterView, Preview, Turnover
@@ -27,7 +27,10 @@ class Forecast(NamedTuple):
 
 def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: ClusterView) -> Forecast:
     if rollout.per_node:
-        return _on_each_node(as_daemon(spec), request, rollout, rollout.per_node, cluster)
+        spec = as_daemon(spec)
+        if (nodes := cluster.nodes_for(spec)) is not None:
+            return _on_each_node(spec, request, rollout, rollout.per_node, nodes, cluster)
+        rollout = Rollout(1)
     needed = rollout.needed
     if not needed:
         has = f"its {counted(rollout.replicas, 'replica')} already {'has' if rollout.replicas == 1 else 'have'} room"
@@ -99,9 +102,13 @@ def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | N
 
 
 def _on_each_node(
-    spec: Json, request: PodRequest, rollout: Rollout, unavailable: Callable[[int], int], cluster: ClusterView
+    spec: Json,
+    request: PodRequest,
+    rollout: Rollout,
+    unavailable: Callable[[int], int],
+    nodes: Mapping[str, bool],
+    cluster: ClusterView,
 ) -> Forecast:
-    nodes = cluster.nodes_for(spec)
     if not nodes:
         return Forecast(["it would have no pod: its node selector, affinity and tolerations allow no node"])
     served, leaving, outdated = map(_by_node, (rollout.current, rollout.leaving, rollout.outdated))
