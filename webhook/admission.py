@@ -10,7 +10,7 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
 from webhook.validation import allocation
-from webhook.validation.metadata import unread_metadata
+from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
 from webhook.validation.previews import preview_lines
@@ -66,7 +66,8 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
         return Outcome(problems)
     pod = _template_of(review)
     outcome, request = check_template(pod, review.namespace, context)
-    outcome.warnings += unread_metadata(review.object, [Pods(pod, request is not None)], context.settings)
+    if may_concern_gpus(mapping(review.object, "metadata"), context.settings):
+        outcome.warnings += unread_metadata(review.object, [Pods(pod, request is not None)], context.settings)
     outcome.problems += allocation.tampering(review, context.install) + _other_settings(review, context)
     if request is not None and not outcome.problems:
         if not is_routed(pod.spec, request, context):

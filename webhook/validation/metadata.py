@@ -28,12 +28,17 @@ MAY_CONCERN_GPUS = "(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator
 _MAY_CONCERN_GPUS = re.compile(MAY_CONCERN_GPUS)
 # Comparing spellings is slow, and an object can have thousands of keys.
 _MOST_KEYS_READ = 64
-_OF_A_POD: list[Keys] = [("metadata", "annotations"), ("metadata", "labels")]
 _AMOUNT = re.compile(r"[0.]{0,9}[1-9]")
 _OURS_MISTAKEN = re.compile(rf"{re.escape(names.PREFIX)}.*(mem|core|gpu|fraction)")
 
 _MEMORY: tuple[Role, ...] = ("memory", "memoryPercent")
 _KAI: dict[str, Role] = {"gpu-fraction": "memoryPercent", "gpu-memory": "memory", "gpu-fraction-num-devices": "count"}
+
+
+def may_concern_gpus(metadata: Json, settings: Settings) -> bool:
+    """Whether `unread_metadata` could have anything to say about a pod with this metadata. This is quick."""
+    keys = [*mapping(metadata, "annotations"), *mapping(metadata, "labels")]
+    return bool(_MAY_CONCERN_GPUS.search(" ".join(keys))) or not settings.resources.keys().isdisjoint(keys)
 
 
 def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
@@ -43,11 +48,9 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
         for pods in checked
         if not is_left_alone(pods.template, settings) and not is_theirs(pods.template, settings)
     ]
-    if not (entries := list(islice(_entries(obj, checked, settings), _MOST_KEYS_READ))):
-        return []
     found: dict[str, Finding] = {}
     wants_no_device = not any(_may_want_a_device(pods.template) for pods in checked)
-    for path, key, value, pods in entries:
+    for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
         is_label = path_keys(path)[-2:-1] == ("labels",)
         if wants_no_device and not is_label and value and deciding_annotations({key: value}):
             found.setdefault(path, Finding(path, f"no container asks for a GPU; {_to_write('memory', pods, settings)}"))
@@ -67,7 +70,7 @@ def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator
     relevant: dict[Keys, list[tuple[str, str]]] = {}
     for pods in checked:
         seen = set()
-        for at in _OF_A_POD if pods.template.is_pod else _maps_around(pods.template):
+        for at in _maps_around(pods.template):
             if at not in relevant:
                 entries = mapping(_at(obj, at)).items()
                 relevant[at] = [(key, str(value)) for key, value in entries if _is_relevant(key, value, settings)]

@@ -21,7 +21,7 @@ from webhook.validation.dra import device_class_problems
 from webhook.validation.model_changes import model_change_note, model_change_warnings
 from webhook.validation.never_fits import never_fits_finding
 from webhook.validation.pod_groups import pod_group_warnings
-from webhook.validation.resource_names import check_unserved_names
+from webhook.validation.resource_names import HOST_RESOURCES, check_unserved_names
 from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
 from webhook.validation.shape import annotation_shape_problems, shape_problems
 from webhook.validation.suggestions import Suggestions, way_to_ask
@@ -70,7 +70,8 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
             outcome.warnings += model_change_warnings(template, reading.request.selector, context.cluster)
             outcome.warnings += vllm_warnings(template, reading.request, context)
             outcome.warnings += toleration_warnings(template, reading.request, context.cluster)
-        _check_names(template, containers, with_gpu, without_gpu, context, outcome)
+        if not _has_only_usual_names(with_gpu, without_gpu, settings):
+            _check_names(template, containers, with_gpu, without_gpu, context, outcome)
         check_visible_devices(template, with_gpu, without_gpu, namespace, settings, outcome)
 
     outcome.problems = template.located(outcome.problems)
@@ -141,6 +142,13 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
             return
         culprit = request.containers.index(never.container)
         request = replace(request, containers=request.containers[:culprit] + request.containers[culprit + 1 :])
+
+
+def _has_only_usual_names(with_gpu: list[Container], without_gpu: list[Container], settings: Settings) -> bool:
+    """Whether GPU containers name only the host's resources and ours, and other containers only the host's."""
+    ours = {name for c in with_gpu for name in (*c.limits, *c.requests)}.difference(HOST_RESOURCES, OWN_RESOURCES)
+    others = {name for c in without_gpu for name in (*c.limits, *c.requests)}
+    return ours <= settings.resources.keys() and others.issubset(HOST_RESOURCES)
 
 
 def _check_names(

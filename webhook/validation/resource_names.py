@@ -19,7 +19,7 @@ from webhook.validation.other_schedulers import is_theirs
 from webhook.validation.suggestions import Meant, Suggestions, way_to_ask, way_to_share
 
 WHOLE_GPU = "nvidia.com/gpu"
-_HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 # Comparing spellings is slow, and no real pod names this many devices.
 _MOST_NAMES_COMPARED = 16
 _LONGEST_NAME = 317
@@ -52,7 +52,7 @@ def check_unserved_names(
         unoffered: dict[str, Meant] = {}
         for name, value in {**container.requests, **container.limits}.items():
             served = name in settings.resources
-            if name in _HOST_RESOURCES or name.startswith(names.PREFIX) or (served and asks_us):
+            if name in HOST_RESOURCES or name.startswith(names.PREFIX) or (served and asks_us):
                 continue
             compared.add(name)
             if len(compared) > _MOST_NAMES_COMPARED and context.in_a_hurry:
