@@ -13,7 +13,7 @@ from webhook.mutation.pod import node_name_as_affinity
 from webhook.templates.template import PodTemplate
 from webhook.updates.model import Rollout, Stall
 from webhook.updates.rollouts import ROOM_GIVEN_BACK
-from webhook.validation.rollouts import forecast
+from webhook.validation.forecast import forecast
 
 # Each preview is a placement search, and admission shares a thread with the allocator.
 MOST_TEMPLATES = 8
