@@ -200,7 +200,8 @@ def test_a_daemon_set_is_previewed_node_by_node(cluster):
 
     said = send(cluster, daemons("2"))
     assert f"{STALLS}: the pods that wait on cpu use up maxUnavailable" in said
-    reaches(cluster, "1 2?")
+    # Until a fix in 1.31, which later patches of 1.30 also have, the first step ignored old pods that wait.
+    reaches(cluster, "1 2?" if int(cluster.api.get("/version")["minor"]) >= 31 else "1 2?|2 2?")
     start(cluster, daemons("2", updateStrategy=advised(said)), "2 2?")
 
     on_gpu = {"nodeSelector": {"kubernetes.io/hostname": "gpu"}}
