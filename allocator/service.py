@@ -13,7 +13,6 @@ from allocator.extender import Extender
 from allocator.preemption.eviction import Evictor
 from allocator.preemption.preemptor import Preemptor
 from allocator.query.device_classes import follow_device_classes
-from allocator.query.listing import UNFINISHED
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.unschedulable import UnschedulablePods
@@ -21,7 +20,7 @@ from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
-from gpuslice.kube.paths import NODES, PODS, object_path
+from gpuslice.kube.paths import NODES, PODS, UNFINISHED, object_path
 from gpuslice.kube.reflector import Reflector
 
 _EXPIRY_SECONDS = 0.5

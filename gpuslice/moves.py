@@ -81,6 +81,7 @@ MOVES = {
     "allocator.shortfall:Shortfall": "allocator.scheduling.fit_errors:FitError",
     "allocator.shortfall:shortfall": "allocator.scheduling.fit_errors:fit_error",
     "allocator.snapshot": "allocator.query.listing",
+    "allocator.snapshot:UNFINISHED": "gpuslice.kube.paths:UNFINISHED",
     "allocator.state.ledger:Ledger.book": "reserve",
     "allocator.state.ledger:Ledger.bookings": "reservations",
     "allocator.state.ledger:Ledger.plugin": "backend",

@@ -11,7 +11,7 @@ from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
 from gpuslice.core.pods import MIRROR
-from gpuslice.core.rawjson import Json, annotations_of, mapping
+from gpuslice.core.rawjson import Json, annotations_of, is_object, mapping
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.install import Settings
 from webhook.admission import mutate, validate
@@ -64,14 +64,10 @@ class Skipped(Outcome):
 def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome | None:
     """Runs admission as if the manifest were created. None for a document unrelated to pods or GPUs."""
     settings = context.settings
-    version, kind, written = (
-        manifest.get("apiVersion"),
-        manifest.get("kind"),
-        mapping(manifest, "metadata").get("namespace"),
-    )
-    if not (version and kind and isinstance(version, str) and isinstance(kind, str)):
+    if not is_object(manifest):
         return _skipped(unchecked_object(manifest, settings, has_kind=False))
-    group = version.rpartition("/")[0]
+    group, kind = manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
+    written = mapping(manifest, "metadata").get("namespace")
     review = Review(manifest, kind, group, namespace=written if written and isinstance(written, str) else namespace)
 
     if (group, kind) == ("", "Pod"):

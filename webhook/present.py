@@ -9,7 +9,7 @@ from gpuslice.core.rawjson import mapping
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError
-from gpuslice.kube.paths import object_path, pod_path
+from gpuslice.kube.paths import UNFINISHED, object_path, pod_path
 from webhook.review import Present, Review
 from webhook.updates.rollouts import controller_to_follow
 
@@ -22,7 +22,6 @@ _SCALABLE = {
     ("apps/v1", "statefulsets"),
     ("v1", "replicationcontrollers"),
 }
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ async def with_present(kube: Kube, review: Review, settings: Settings, seconds: 
                 return review
             if not (selector := controller.selector(review.old_object)):
                 return replace(review, present=Present())
-            pods = await _list(kube, pod_path(review.namespace), labelSelector=selector, fieldSelector=_UNFINISHED)
+            pods = await _list(kube, pod_path(review.namespace), labelSelector=selector, **UNFINISHED)
             path = object_path("apps/v1", "replicasets", namespace=review.namespace)
             replica_sets = await _list(kube, path, labelSelector=selector) if controller.has_replica_sets else []
             return replace(review, present=Present(pods, replica_sets))

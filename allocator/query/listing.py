@@ -5,10 +5,7 @@ from allocator.state.ledger import Ledger
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
-from gpuslice.kube.paths import NODES, PODS
-
-# A pod that finishes leaves this selection, and a watch reports that as its removal.
-UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+from gpuslice.kube.paths import NODES, PODS, UNFINISHED
 
 
 async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]]:

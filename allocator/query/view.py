@@ -14,7 +14,7 @@ from allocator.query.tolerations import ExtendedResourceToleration
 from allocator.scheduling.placer import Placer
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
-from allocator.state.predicates import REQUIRED, is_selected, why_excluded
+from allocator.state.predicates import REQUIRED, exclusions, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
@@ -154,8 +154,9 @@ class LedgerView:
         return resource in self._current().resources
 
     def nodes_for(self, spec: Json) -> dict[str, bool]:
-        spec, nodes = self._matchable(spec), (node.info for node in self._ledger.nodes.values() if node.info.uid)
-        return {info.name: bool(info.cards) for info in nodes if not why_excluded(spec, info)}
+        nodes = [node.info for node in self._ledger.nodes.values() if node.info.uid]
+        excluded = exclusions(self._matchable(spec), nodes)
+        return {info.name: bool(info.cards) for info in nodes if not excluded[info.name]}
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         if (shorter := self._matchable(spec)) is not spec:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuslice.core.documents import LARGEST_FILE, Document, DocumentError, load_documents
 from gpuslice.core.field_path import Keys
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.rawjson import Json, is_object, mapping
 
 _STANDARD_INPUT = Path("-")
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -25,7 +25,7 @@ class Manifest:
 
     @property
     def title(self) -> str:
-        if not _is_object(self.value):
+        if not is_object(self.value):
             return ""
         metadata = mapping(self.value, "metadata")
         name = metadata.get("name") or metadata.get("generateName")
@@ -45,7 +45,7 @@ def read_manifests(paths: Sequence[Path], *, fragments: bool = False) -> Iterato
         in_folder = path != _STANDARD_INPUT and os.path.isdir(path)
         for file in _files_under(path) if in_folder else [path]:
             for found in [file] if isinstance(file, DocumentError) else _read(file, in_folder):
-                counts = isinstance(found, DocumentError) or _is_object(found.value)
+                counts = isinstance(found, DocumentError) or is_object(found.value)
                 anything |= counts
                 if counts or fragments:
                     yield found
@@ -98,7 +98,7 @@ def _objects(
         for position, item in enumerate(fields["items"]):
             whole = {**implied, **item} if isinstance(item, dict) else item
             yield from _objects(whole, (*keys, "items", position), source, document, False)
-    elif _is_object(fields):
+    elif is_object(fields):
         yield Manifest(fields, source, document, keys)
     # A folder of manifests also holds values files and the like.
     elif not in_folder or ("spec" in fields and (kind or version)):
@@ -107,7 +107,3 @@ def _objects(
         yield DocumentError(source, document.line_of(keys), cause)
     elif fields:
         yield Manifest(fields, source, document, keys)
-
-
-def _is_object(fields: Json) -> bool:
-    return all(isinstance(fields.get(key), str) and fields[key] for key in ("apiVersion", "kind"))

@@ -120,6 +120,10 @@ def is_ready(obj: Mapping[str, object]) -> bool:
     return condition(obj, "Ready").get("status") == "True"
 
 
+def controller_of(obj: Mapping[str, object]) -> Json:
+    return next((owner for owner in sequence(obj, "metadata", "ownerReferences") if owner.get("controller")), {})
+
+
 def is_finished(pod: Mapping[str, object]) -> bool:
     return mapping(pod, "status").get("phase") in ("Succeeded", "Failed")
 

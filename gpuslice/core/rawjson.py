@@ -20,6 +20,11 @@ def sequence(value: object, *keys: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def is_object(document: Json) -> bool:
+    """Whether a document has the apiVersion and the kind of a Kubernetes object."""
+    return all(isinstance(document.get(key), str) and document[key] for key in ("apiVersion", "kind"))
+
+
 def annotations_of(obj: Mapping[str, object]) -> Json:
     return mapping(obj, "metadata", "annotations")
 

@@ -4,6 +4,8 @@ from urllib.parse import quote
 
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/pods"
+# A pod that finishes leaves this selection, and a watch reports that as its removal.
+UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
 def object_path(api_version: str, plural: str, name: str = "", namespace: str = "") -> str:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from gpuslice.core.cluster_view import Turnover
 from gpuslice.core.errors import Finding
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.rawjson import Json, mapping, sequence
+from gpuslice.core.pods import controller_of
+from gpuslice.core.rawjson import Json, mapping
 from webhook.review import Present
 from webhook.templates.template import PodTemplate
 
@@ -125,10 +126,6 @@ def is_placed(pod: Pod) -> bool:
 
 def label(pod: Pod, key: str) -> str:
     return pod["metadata"].get("labels", {}).get(key, "")
-
-
-def controller_of(obj: Object) -> Json:
-    return next((owner for owner in sequence(obj, "metadata", "ownerReferences") if owner.get("controller")), {})
 
 
 def count(value: Any, default: int, of: int = 0, *, round_up: bool = False) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.pods import containers_of, is_ready
+from gpuslice.core.pods import containers_of, controller_of, is_ready
 from gpuslice.core.rawjson import Json, mapping
-from webhook.updates.model import Change, Rollout, Sorted, controller_of, count, is_placed, sort_pods
+from webhook.updates.model import Change, Rollout, Sorted, count, is_placed, sort_pods
 
 _KEPT = "its present pods keep the old template until they are deleted"
 

@@ -113,6 +113,8 @@ def _on_each_node(
         return Forecast(["it would have no pod: its node selector, affinity and tolerations allow no node"])
     served, leaving, outdated = map(_by_node, (rollout.current, rollout.leaving, rollout.outdated))
     todo = [node for node in sorted(nodes) if node not in served]
+    if not todo:
+        return Forecast([f"nothing to wait for: it has a pod on each of its {counted(len(nodes), 'node')}"])
     unweighed = [f"nodes after the first {_MOST_NODES}"] if len(todo) > _MOST_NODES else []
 
     places: list[Preview] = []
@@ -122,14 +124,15 @@ def _on_each_node(
             return "the node offers no GPU"
         gone = uids(leaving[node] + ([] if beside_old else outdated[node]))
         preview = cluster.preview({**spec, "nodeName": node}, request, 1, Turnover(gone, eventually=True))
-        unweighed.extend([*preview.not_considered, *([PREEMPTION] if preview.preemption else [])])
-        places.extend([preview] if preview.node and not gone else [])
+        unweighed.extend(preview.not_considered)
+        if preview.preemption:
+            unweighed.append(PREEMPTION)
+        if preview.node and not gone:
+            places.append(preview)
         return preview.shortfall
 
     surges = rollout.unavailable is None
     waits = {node: reason for node in todo[:_MOST_NODES] if (reason := why_waits(node, beside_old=surges))}
-    if not todo:
-        return Forecast([f"nothing to wait for: it has a pod on each of its {counted(len(nodes), 'node')}"])
     judged = len(nodes) - len(todo[_MOST_NODES:])
     lines = [f"it fits on {judged - len(waits)} of {counted(judged, 'node')}"]
     for reason in list(dict.fromkeys(waits.values()))[:3]:

@@ -19,7 +19,7 @@ from webhook.templates.template import PodTemplate
 from webhook.validation.other_schedulers import FOR_OTHER_SCHEDULERS, Pods, is_scheduled_by_us, is_theirs
 from webhook.validation.pod import is_left_alone
 from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
-from webhook.validation.suggestions import Meant, Suggestions
+from webhook.validation.suggestions import Meant, Suggestions, way_to_ask
 from webhook.validation.warnings import MISPLACED_REQUEST
 
 HAMI_WEBHOOK = "hami.io/webhook"
@@ -162,13 +162,11 @@ def _to_write(role: Role, pods: Pods, settings: Settings, amount: int | None = N
     dialect = suggestions.dialect(None, Meant(presets()["hami"], role))
     if not suggestions.can_use(role, dialect):
         role, amount = "memory", None
-    name = dialect.resources[role]
-    if amount is not None:
-        name += f": {math.ceil(amount / dialect.memory_unit_mib) if role == 'memory' else amount}"
-    elif role == "memory":
-        name += f", in {dialect.memory_unit},"
-    if role == "memory" and dialect.base == "tencent":
-        name = f"{name.rstrip(',')}, with {dialect.resources['cores']},"
+    if role == "memory":
+        name = way_to_ask(dialect, unit=amount is None, mib=amount)
+        name += "," if "," in name else ""
+    else:
+        name = dialect.resources[role] + ("" if amount is None else f": {amount}")
     return f"write {name} in a container's resources.limits"
 
 

@@ -1,5 +1,6 @@
 """Chooses the resource names that advice suggests, so that a pod which takes them is not denied for their dialect."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
@@ -19,9 +20,10 @@ class Meant(NamedTuple):
     role: Role
 
 
-def way_to_ask(dialect: Dialect, *, unit: bool = False) -> str:
-    """The fewest names that ask for a share in this dialect."""
-    names = [dialect.resources["memory"], *([f"in {dialect.memory_unit}"] if unit else [])]
+def way_to_ask(dialect: Dialect, *, unit: bool = False, mib: int | None = None) -> str:
+    """The fewest names that ask for a share in this dialect. With `mib`, the memory has that amount."""
+    amount = "" if mib is None else f": {math.ceil(mib / dialect.memory_unit_mib)}"
+    names = [dialect.resources["memory"] + amount, *([f"in {dialect.memory_unit}"] if unit else [])]
     return ", ".join([*names, f"with {dialect.resources['cores']}"] if dialect.base == "tencent" else names)
 
 

@@ -9,6 +9,7 @@ from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
+from gpuslice.core.pods import controller_of
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import REQUEST_SECONDS, Kube
 from gpuslice.kube.paths import object_path
@@ -16,7 +17,6 @@ from webhook.context import Context
 from webhook.present import with_present
 from webhook.review import Review
 from webhook.updates.controllers import CONTROLLERS
-from webhook.updates.model import controller_of
 from webhook.validation.workload import stalls_of
 
 # From a Knative pod: ReplicaSet, Deployment, Revision, Configuration, Service, InferenceService.

@@ -7,6 +7,7 @@ from allocator.query.nodes import NodeVerdict, judge_nodes
 from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
+from allocator.state.info import REQUIRED
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.explain.preemption import explain_preemption
@@ -16,12 +17,12 @@ from gpuslice.core.dra import extended_resources
 from gpuslice.core.errors import RUN_DOCTOR, listed
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
+from gpuslice.core.pods import controller_of
 from gpuslice.core.rawjson import annotations_of, sequence
 from gpuslice.core.request.model import PodRequest
 from webhook.context import Context
 from webhook.mutation.dra import needs_dra
 from webhook.templates.template import PodTemplate
-from webhook.updates.model import controller_of
 from webhook.validation.dra import device_class_problems
 from webhook.validation.pod import check_template
 
@@ -160,10 +161,8 @@ def _node_of_daemon(pod: Pod) -> str:
     """The one node that a DaemonSet made the pod for, whatever its labels. Empty for another pod."""
     if controller_of(pod).get("kind") != "DaemonSet":
         return ""
-    required = ("spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
-    fields = (
-        field for term in sequence(pod, *required, "nodeSelectorTerms") for field in sequence(term, "matchFields")
-    )
+    terms = sequence(pod, "spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+    fields = (field for term in terms for field in sequence(term, "matchFields"))
     return next((str(name) for field in fields for name in sequence(field, "values")), "")
 
 

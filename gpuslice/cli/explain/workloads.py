@@ -5,11 +5,10 @@ from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.pod_state import event_time
 from gpuslice.core.errors import RUN_DOCTOR
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.pods import is_ready
+from gpuslice.core.pods import controller_of, is_ready
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.kube.client import Kube
 from gpuslice.kube.paths import object_path
-from webhook.updates.model import controller_of
 
 # A CronJob suffixes its Jobs with the minutes since 1970. The range starts in 2019, above dates such as 20261225.
 _SCHEDULED_MINUTES = range(26_000_000, 100_000_000)
