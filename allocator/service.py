@@ -20,7 +20,7 @@ from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
-from gpuslice.kube.paths import NODES, PODS, UNFINISHED, object_path
+from gpuslice.kube.paths import NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path
 from gpuslice.kube.reflector import Reflector
 
 _EXPIRY_SECONDS = 0.5
@@ -44,6 +44,7 @@ class Allocator:
         self._reflectors = {
             "nodes": Reflector(kube, NODES, ledger.observe_node, ledger.forget_node),
             "pods": Reflector(kube, PODS, self._observe_pod, self._forget_pod, UNFINISHED),
+            "resourcequotas": Reflector(kube, RESOURCE_QUOTAS, ledger.observe_quota, ledger.quotas.forget),
             "priorityclasses": Reflector(kube, classes, view.observe_priority_class, view.forget_priority_class),
         }
 
@@ -90,10 +91,10 @@ class Allocator:
         self.ledger.forget_pod(uid)
 
     async def _take_over(self) -> None:
-        """Voids earlier leaders' Bindings in flight, then lists the pods again to see all those that landed."""
+        """Voids earlier leaders' Bindings in flight, then lists again, to see all that landed and today's caps."""
         self.ledger.release_unsent()
         await void_older_bindings(self._kube, self.ledger.settings, self._install)
-        await self._reflectors["pods"].relist()
+        await asyncio.gather(self._reflectors["pods"].relist(), self._reflectors["resourcequotas"].relist())
 
     async def _expire(self) -> None:
         while True:

@@ -245,6 +245,13 @@ rules:
   - list
   - watch
 - apiGroups:
+  - ''
+  resources:
+  - resourcequotas
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - apps
   resources:
   - deployments

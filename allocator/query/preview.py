@@ -41,6 +41,7 @@ def preview(
     priority_class: Json,
     turnover: Turnover = NO_TURNOVER,
     budgets: Sequence[Budget] = (),
+    namespace: str = "",
 ) -> Preview:
     # A DaemonSet is previewed once for each of its nodes.
     named = ledger.nodes.get(str(spec.get("nodeName") or ""))

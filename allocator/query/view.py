@@ -1,6 +1,7 @@
 """The ledger as admission sees it. Answers that depend only on the nodes are kept until a node changes."""
 
 from collections.abc import Hashable
+from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import TypeAlias
@@ -19,6 +20,7 @@ from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
 from gpuslice.core.objects import Object, Pod
+from gpuslice.core.quota import CapUse
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.request.selector import CardSelector
@@ -104,6 +106,7 @@ class LedgerView:
         self._device_classes: dict[str, Object] = {}
         self._classes_by_resource: dict[str, str] = {}
         self._tolerating = ExtendedResourceToleration()
+        self._namespace = ""
 
     def observe_pod(self, pod: Pod) -> None:
         self._tolerating.observe_pod(pod)
@@ -158,6 +161,16 @@ class LedgerView:
         excluded = exclusions(self._matchable(spec), nodes)
         return {info.name: bool(info.cards) for info in nodes if not excluded[info.name]}
 
+    def quota_uses(self, namespace: str) -> tuple[CapUse, ...]:
+        return self._ledger.quotas.uses(namespace)
+
+    def in_namespace(self, namespace: str) -> "LedgerView":
+        """A view to ask now and throw away."""
+        self._current()
+        view = copy(self)
+        view._namespace = namespace
+        return view
+
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         if (shorter := self._matchable(spec)) is not spec:
             found = self.preview(shorter, request, replicas, turnover)
@@ -166,7 +179,10 @@ class LedgerView:
         classes = self._priority_classes.values()
         chosen = (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault")))
         admitted = self._tolerating.applied(spec, request, self._ledger.settings)
-        found = preview(self._ledger, self._placer, admitted, request, replicas, next(chosen, {}), turnover)
+        priority_class = next(chosen, {})
+        found = preview(
+            self._ledger, self._placer, admitted, request, replicas, priority_class, turnover, namespace=self._namespace
+        )
         if found.node and self._tolerating.enabled is None and self._barring(spec, request):
             return replace(found, not_considered=(*found.not_considered, _TOLERATION_ASSUMED))
         return found

@@ -18,6 +18,7 @@ from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror, requests_during_resize
 from gpuslice.core.quantity import scaled
+from gpuslice.core.quota_scopes import PodScope, pod_scope
 from gpuslice.core.rawjson import Json, annotations_of, comma_list, mapping, sequence
 from gpuslice.core.settings.install import Settings
 from gpuslice.core.stored import FormatError
@@ -25,6 +26,7 @@ from gpuslice.core.stored import FormatError
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 CORDON = "node.kubernetes.io/unschedulable"
 _LARGEST_SHARED_BYTES = 4096
+_PLAIN_SCOPE = PodScope()
 
 
 class Taint(NamedTuple):
@@ -84,6 +86,8 @@ class PodInfo:
     problem: str = ""
     # The topology keys of its required anti-affinity, which can keep other pods away.
     anti_affinity: tuple[str, ...] = ()
+    # Decides which quotas cover it. Read only for a GPU pod.
+    scope: PodScope = _PLAIN_SCOPE
 
     @property
     def key(self) -> str:
@@ -182,6 +186,7 @@ def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None =
     metadata = pod["metadata"]
     holding = holding or Holding()
     apart = sequence(pod, "spec", "affinity", "podAntiAffinity", REQUIRED)
+    has_gpu = demand.request or holding.grants
     return PodInfo(
         uid=metadata["uid"],
         namespace=_shared_text(metadata["namespace"]),
@@ -195,8 +200,9 @@ def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None =
         pending=mapping(pod, "status").get("phase") == "Pending",
         created=_unix_time(metadata.get("creationTimestamp")) or 0.0,
         ends_at=_unix_time(metadata.get("deletionTimestamp")),
-        labels=_packed(mapping(metadata, "labels")) if demand.request or holding.grants else b"{}",
+        labels=_packed(mapping(metadata, "labels")) if has_gpu else b"{}",
         anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart[:MOST_KEPT]}),
+        scope=pod_scope(pod["spec"], mapping(pod, "status").get("qosClass")) if has_gpu else _PLAIN_SCOPE,
     )
 
 

@@ -12,12 +12,15 @@ from dataclasses import replace
 from allocator.state.backend import Backend
 from allocator.state.info import NodeInfo, PodInfo, bound_pod_info, node_info
 from allocator.state.node_state import NodeState
+from allocator.state.quotas import Quotas
 from allocator.state.reservation import Reservation, Stage
 from allocator.state.room import Assignment, NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core.allocation import held_per_card
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import is_finished
+from gpuslice.core.quota import Granted, granted, read_caps
+from gpuslice.core.rawjson import Json
 from gpuslice.core.settings.install import Settings
 
 
@@ -28,6 +31,9 @@ class Ledger:
         self.nodes: dict[str, NodeState] = {}
         self.bound: dict[str, PodInfo] = {}
         self.reservations: dict[str, Reservation] = {}
+        self.quotas = Quotas()
+        # What each namespace's bound pods hold, terminating ones too. One that holds nothing is absent.
+        self.granted_by_namespace: dict[str, Granted] = {}
         # How many pods hold cards, by priority.
         self.priorities: Counter[int] = Counter()
         # Grow with every change of room, and with every change to a node itself.
@@ -92,6 +98,10 @@ class Ledger:
         if name := self._node_names.get(uid):
             self.set_node(NodeInfo(name))
 
+    def observe_quota(self, quota: Json) -> None:
+        metadata = quota["metadata"]
+        self.quotas.set_caps(metadata["uid"], metadata["namespace"], read_caps(quota, self.settings))
+
     def observe_pod(self, pod: Pod) -> None:
         if is_finished(pod):
             self.forget_pod(pod["metadata"]["uid"])
@@ -103,11 +113,15 @@ class Ledger:
         known = self.bound.get(pod.uid)
         if known is not None and known.grants and not pod.grants:
             # Losing its record does not take a container off its card.
-            pod = replace(pod, grants=known.grants, demand=known.demand, labels=known.labels, unaccounted=False)
+            pod = replace(
+                pod, grants=known.grants, demand=known.demand, labels=known.labels, scope=known.scope, unaccounted=False
+            )
         if pod == known:
             return
         reservation = self.reservations.pop(pod.uid, None)
         self.bound[pod.uid] = pod
+        self._count_bound(known, -1)
+        self._count_bound(pod, 1)
         self.tenancy_version += bool(pod.grants)
         expected = reservation.pod if reservation else known
         self._exchange(expected, pod)
@@ -125,7 +139,9 @@ class Ledger:
 
     def forget_pod(self, uid: str) -> None:
         self.release(uid)
-        self._exchange(self.bound.pop(uid, None), None)
+        known = self.bound.pop(uid, None)
+        self._count_bound(known, -1)
+        self._exchange(known, None)
 
     def reserve(self, pod: PodInfo, node: str, assignment: Assignment, stage: Stage, expires: float) -> Reservation:
         """Reserves `assignment` for a pod that holds nothing yet. Do not await between the fit check and this call."""
@@ -205,7 +221,14 @@ class Ledger:
             if self.is_unsent(uid) and (due is None or reservation.expires <= due):
                 self.release(uid)
 
+    def _count_bound(self, pod: PodInfo | None, sign: int) -> None:
+        if pod is not None and pod.grants:
+            total = self.granted_by_namespace.pop(pod.namespace, Granted()).plus(granted(pod.grants), sign)
+            if any(total):
+                self.granted_by_namespace[pod.namespace] = total
+
     def _exchange(self, old: PodInfo | None, new: PodInfo | None) -> None:
+        self.quotas.exchange(old, new)
         if old is not None:
             self.nodes[old.node].remove(old.uid)
             if old.grants:

@@ -1,9 +1,10 @@
 """What admission may ask about the cluster. The allocator answers; no answer reserves or writes anything."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from gpuslice.core.quota import CapUse, OverQuota
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ContainerRequest, PodRequest
 
@@ -62,6 +63,8 @@ class Preview:
     preemption: tuple[str, tuple[str, ...]] | None = None
     # Constraints that only kube-scheduler weighs, such as "pod affinity".
     not_considered: tuple[str, ...] = ()
+    # Set when a cap is why the first replica that does not fit would wait. `used` includes the replicas before it.
+    over_quota: OverQuota | None = None
 
 
 class Turnover(NamedTuple):
@@ -109,6 +112,14 @@ class ClusterView(Protocol):
     def nodes_for(self, spec: Json) -> Mapping[str, bool] | None:
         """The nodes that the pod's selector, affinity and tolerations allow, and whether each offers a GPU."""
         return None
+
+    def quota_uses(self, namespace: str) -> Sequence[CapUse] | None:
+        """The namespace's `limits.` caps, whichever pods they cover, and the use of each."""
+        return None
+
+    def in_namespace(self, namespace: str) -> "ClusterView":
+        """This view for the pods of one namespace, so that `preview` holds them to its caps."""
+        return self
 
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         """Where the replicas would be scheduled now. `spec` is a pod spec, or the partial one of a template."""

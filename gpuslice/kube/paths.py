@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/pods"
+RESOURCE_QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes leaves this selection, and a watch reports that as its removal.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 

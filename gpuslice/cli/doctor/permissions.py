@@ -33,6 +33,7 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
     yield from _each("create", "pods/binding")
     yield from _each("create", "events")
     yield from _each("get list watch" if settings.device_plugin == "gpuslice" else "get list watch patch", "nodes")
+    yield from _each("list watch", "resourcequotas")
     yield from _each("get", "deployments.apps")
     yield from _each("list watch", "priorityclasses.scheduling.k8s.io")
     yield from _each("list watch", "deviceclasses.resource.k8s.io")

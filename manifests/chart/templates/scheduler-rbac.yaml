@@ -27,6 +27,10 @@ rules:
     resources: [nodes]
     verbs: [patch]
   {{- end }}
+  # Kubernetes ignores `limits.` keys on GPU memory and cores, so the allocator holds namespaces to them.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
   # To preview `kubectl scale`. kube-scheduler's role lets us read ReplicaSets and the other kinds that scale.
   - apiGroups: [apps]
     resources: [deployments]

@@ -1,0 +1,71 @@
+"""Each namespace's caps, and the running totals of what its pods are granted."""
+
+from collections.abc import Callable
+
+from allocator.state.info import PodInfo
+from gpuslice.core.quota import Cap, CapUse, Granted, granted
+from gpuslice.core.quota_scopes import PodScope
+
+_NOTHING = Granted()
+
+
+class Quotas:
+    """Part of the ledger, which has it count every bound pod and every reservation."""
+
+    def __init__(self) -> None:
+        # By namespace. Only those with a cap are here.
+        self.caps: dict[str, tuple[Cap, ...]] = {}
+        # Called with a namespace when one of its caps, or the use of one, has changed.
+        self.on_change: list[Callable[[str], None]] = []
+        self._namespaces: dict[str, str] = {}
+        self._by_uid: dict[str, dict[str, tuple[Cap, ...]]] = {}
+        # Kept for every namespace and apart by scope, so that a new quota needs no pass over the pods.
+        self._totals: dict[str, dict[PodScope, Granted]] = {}
+
+    def set_caps(self, uid: str, namespace: str, caps: tuple[Cap, ...]) -> None:
+        """Records the caps of the ResourceQuota with this UID."""
+        quotas = self._by_uid.get(namespace, {})
+        if quotas.get(uid, ()) == caps:
+            return
+        if caps:
+            quotas[uid], self._namespaces[uid] = caps, namespace
+        else:
+            del quotas[uid], self._namespaces[uid]
+        if quotas:
+            self._by_uid[namespace] = quotas
+            every = (cap for each in quotas.values() for cap in each)
+            self.caps[namespace] = tuple(sorted(every, key=lambda cap: (cap.quota, cap.key)))
+        else:
+            del self._by_uid[namespace], self.caps[namespace]
+        self._changed(namespace)
+
+    def forget(self, uid: str) -> None:
+        if uid in self._namespaces:
+            self.set_caps(uid, self._namespaces[uid], ())
+
+    def exchange(self, old: PodInfo | None, new: PodInfo | None) -> None:
+        """Counts a pod's new state in place of its old one."""
+        if old and new and (old.grants, old.scope) == (new.grants, new.scope):
+            return
+        for pod, sign in ((new, 1), (old, -1)):
+            if pod and pod.grants:
+                totals = self._totals.setdefault(pod.namespace, {})
+                totals[pod.scope] = totals.get(pod.scope, _NOTHING).plus(granted(pod.grants), sign)
+                if totals[pod.scope] == _NOTHING:
+                    del totals[pod.scope]
+                if not totals:
+                    del self._totals[pod.namespace]
+        if (pod := new or old) and pod.namespace in self.caps:
+            self._changed(pod.namespace)
+
+    def uses(self, namespace: str) -> tuple[CapUse, ...]:
+        """The namespace's caps, with what its bound pods and reservations count for against each."""
+        totals = self._totals.get(namespace, {}).items()
+        return tuple(
+            CapUse(cap, sum(total.of(cap.capped) for scope, total in totals if cap.covers(scope)))
+            for cap in self.caps.get(namespace, ())
+        )
+
+    def _changed(self, namespace: str) -> None:
+        for listener in self.on_change:
+            listener(namespace)
