@@ -16,7 +16,7 @@ from certs import metrics
 from certs.identity import CA_FILE, CERTIFICATE_FILE, KEY_FILE, CertificateError, Identity, to_pem
 from certs.issuing import canonical_name, issue, renewal_reason
 from certs.watched import Watched
-from gpuslice.core.names import Install
+from gpuslice.core.names import INSTANCE_LABEL, NAME_LABEL, Install
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.stored import Format, take
 from gpuslice.kube.client import Kube, Reply
@@ -118,7 +118,7 @@ class SecretSource:
 
     async def _create_empty(self) -> Reply:
         """Creates the Secret by server-side apply, which keeps existing data and which RBAC can limit to one name."""
-        labels = {"app.kubernetes.io/name": "gpuslice", "app.kubernetes.io/instance": self._install.name}
+        labels = {NAME_LABEL: "gpuslice", INSTANCE_LABEL: self._install.name}
         metadata = {"name": self._install.certificate_secret, "labels": labels}
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata}
         return await self._kube.patch(self._secret.path, secret, _APPLY_PATCH, {"fieldManager": "gpuslice"})

@@ -113,6 +113,7 @@ MOVES = {
     "gpuslice.cli.inspection.explaining.placed": "gpuslice.cli.explain.placed",
     "gpuslice.cli.inspection.explaining.waiting": "gpuslice.cli.explain.waiting",
     "gpuslice.cli.inspection.explaining.workloads": "gpuslice.cli.explain.workloads",
+    "gpuslice.cli.inspection.installs:COMPONENT_LABEL": "gpuslice.core.names:COMPONENT_LABEL",
     "gpuslice.cli.inspection.pod_state:condition": "gpuslice.core.pods:condition",
     "gpuslice.cli.inspection.pod_state:is_ready": "gpuslice.core.pods:is_ready",
     "gpuslice.cli.inspection.terminal:listed": "gpuslice.core.errors:listed",

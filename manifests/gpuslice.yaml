@@ -385,6 +385,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - pods/proxy
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
   - secrets
   resourceNames:
   - gpuslice-tls
@@ -393,6 +399,33 @@ rules:
   - list
   - watch
   - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuslice-tenants
+  namespace: gpuslice-system
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/instance: gpuslice
+    app.kubernetes.io/version: 0.1.0
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - gpuslice-settings
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - services/proxy
+  resourceNames:
+  - gpuslice:usage
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -411,6 +444,24 @@ subjects:
 - kind: ServiceAccount
   name: gpuslice-scheduler
   namespace: gpuslice-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-tenants
+  namespace: gpuslice-system
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/instance: gpuslice
+    app.kubernetes.io/version: 0.1.0
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpuslice-tenants
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:authenticated
 ---
 apiVersion: v1
 kind: Service
@@ -434,6 +485,9 @@ spec:
   - name: status
     port: 8080
     targetPort: status
+  - name: usage
+    port: 9403
+    targetPort: usage
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -706,6 +760,7 @@ spec:
         - --listen-host=
         - --webhook-port=8443
         - --status-port=8080
+        - --usage-port=9403
         - --extender-port=8888
         - --drain-seconds=5
         - --log-level=info
@@ -714,6 +769,8 @@ spec:
           containerPort: 8443
         - name: status
           containerPort: 8080
+        - name: usage
+          containerPort: 9403
         startupProbe:
           httpGet:
             path: /healthz

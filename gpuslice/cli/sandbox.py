@@ -60,6 +60,8 @@ def run(
     programs = find_binaries(kubernetes_version, binaries)
     planned = Sandbox(settings, nodes, kubelet=kubelet, binaries=programs, feature_gates=gates)
     with foreground.interruptible(planned) as running:
+        if kubelet and settings.uses_own_plugin:
+            running.relay_usage()
         remote.take_orders(running)
         foreground.introduce(running)
         if not command:

@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +21,7 @@ import allocator.server
 import webhook.server
 from allocator.metrics import card_metrics
 from allocator.service import Allocator
+from allocator.usage_relay import UsageRelay
 from certs.serving import ServingCertificates, from_directory, self_managed
 from gpuslice.cli.logs import Level, LogLevel, configure_logs
 from gpuslice.cli.options import Kubeconfig, SettingsFile, load_settings
@@ -46,7 +47,7 @@ def serve(
     release: Annotated[str, typer.Option(help="The Helm release, which names the install's objects.")] = _DEFAULT.name,
     namespace: Annotated[str, typer.Option(help="The install's namespace.")] = _DEFAULT.namespace,
     identity: Annotated[str, typer.Option(help="Our kube-scheduler's hostname. Default: this one.")] = "",
-    listen_host: Annotated[str, typer.Option(help="Address of the webhook and status ports.")] = "0.0.0.0",
+    listen_host: Annotated[str, typer.Option(help="Address of every port but the extender's.")] = "0.0.0.0",
     webhook_port: Annotated[int, typer.Option(help="Admission, over TLS.")] = 8443,
     status_port: Annotated[int, typer.Option(help="/healthz, /readyz and /metrics.")] = 8080,
     extender_port: Annotated[int, typer.Option(help="For kube-scheduler, always on 127.0.0.1.")] = 8888,
@@ -54,6 +55,7 @@ def serve(
     tls_name: Annotated[list[str] | None, typer.Option(help="Another name for the certificate that we make.")] = None,
     drain_seconds: Annotated[float, typer.Option(min=0, help="How long to keep answering after SIGTERM.")] = 5,
     log_level: LogLevel = Level.INFO,
+    usage_port: Annotated[int | None, typer.Option(help="For `gpuslice top`. Default: none.")] = None,
 ) -> None:
     """Run the admission webhook and the allocator."""
     settings = load_settings(config)
@@ -72,12 +74,14 @@ def serve(
                 certificates = self_managed(kube, install, tls_name or [])
             else:
                 certificates = from_directory(kube, install, tls_dir)
-            running = [tasks.create_task(placement.run()), tasks.create_task(certificates.run())]
+            relay = UsageRelay(kube, placement.ledger, install)
+            running = [tasks.create_task(part.run()) for part in (placement, certificates, relay)]
             replica = _Replica(settings, install, kube, placement, certificates)
 
             async with (
                 listening(status_app(lambda: replica.unready, replica.scrape), listen_host, status_port),
                 listening(allocator.server.build_app(placement.extender), _EXTENDER_HOST, extender_port),
+                listening(relay.app(), listen_host, usage_port, in_flight_seconds=1) if usage_port else nullcontext(),
                 AsyncExitStack() as admission,
             ):
                 opening = tasks.create_task(replica.open_admission(admission, listen_host, webhook_port))

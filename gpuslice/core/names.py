@@ -27,6 +27,10 @@ VERIFY = PREFIX + "verify"
 # The label on a sandbox's node that runs no container.
 SIMULATED = PREFIX + "simulated"
 
+NAME_LABEL = "app.kubernetes.io/name"
+INSTANCE_LABEL = "app.kubernetes.io/instance"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+
 # Prefixes of the warnings in an inventory, by which `doctor` tells them apart.
 NO_CARD_FROM_RUNTIME = "the container runtime would hand out no card"
 STALE_LOADER_CACHE = "a container's loader cache is not refreshed"
@@ -84,3 +88,7 @@ class Install:
     @property
     def allocator_user(self) -> str:
         return f"system:serviceaccount:{self.namespace}:{self.scheduler}"
+
+    def labels(self, component: str) -> dict[str, str]:
+        """The labels that select the pods of `scheduler` or `device-plugin`."""
+        return {NAME_LABEL: "gpuslice", INSTANCE_LABEL: self.name, COMPONENT_LABEL: component}

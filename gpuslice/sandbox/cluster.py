@@ -25,6 +25,7 @@ from gpuslice.sandbox.nodes import SIMULATED, Node, as_nodes
 from gpuslice.sandbox.processes import LOOPBACK
 from gpuslice.sandbox.real_node import RealNode
 from gpuslice.sandbox.replica import Replica
+from gpuslice.sandbox.stand_in_pods import add_stand_in_pods
 
 SettingsLike: TypeAlias = Settings | Mapping[str, Any] | None
 
@@ -77,9 +78,7 @@ class Sandbox:
         with ExitStack() as exits:
             exits.enter_context(self.plane)
             self.api = self.plane.api
-            balancer = Balancer(self._ready_ports)
-            self.plane.background.keep_running(balancer.run())
-            self.webhook_url = f"https://{LOOPBACK}:{balancer.port}"
+            self.webhook_url = f"https://{LOOPBACK}:{self._balance(lambda replica: replica.webhook_port)}"
             self._installation = Installation(self.api, self.webhook_url)
             self.plane.create_namespace(self.install.namespace)
             if self._real:
@@ -139,6 +138,10 @@ class Sandbox:
                 lambda: any(replica.binds for replica in running if replica is self.leader()),
                 "lead, which needs its kube-scheduler to hold the Lease",
             )
+
+    def relay_usage(self) -> None:
+        """Lets `gpuslice top` see use on the real node. It adds two pods there, so call it once."""
+        add_stand_in_pods(self.plane, self.install, self.kubelet_node, self._balance(lambda each: each.usage_port))
 
     def leader(self) -> Replica | None:
         """Returns the replica that the Lease names, alive or not."""
@@ -202,10 +205,17 @@ class Sandbox:
             replica.start(wait=False)
             self._supervisors.append(self.plane.background.keep_running(replica.supervise()))
 
-    async def _ready_ports(self) -> list[int]:
-        replicas = [replica for replica in self.replicas if replica.serve.running]
-        ready = await asyncio.gather(*(replica.in_service() for replica in replicas))
-        return [replica.webhook_port for replica, is_ready in zip(replicas, ready, strict=True) if is_ready]
+    def _balance(self, port_of: Callable[[Replica], int]) -> int:
+        """Opens a port that leads to this port of the ready replicas, as the Service does."""
+
+        async def ready_ports() -> list[int]:
+            replicas = [replica for replica in self.replicas if replica.serve.running]
+            ready = await asyncio.gather(*(replica.in_service() for replica in replicas))
+            return [port_of(replica) for replica, is_ready in zip(replicas, ready, strict=True) if is_ready]
+
+        balancer = Balancer(ready_ports)
+        self.plane.background.keep_running(balancer.run())
+        return balancer.port
 
     def _hooks_answer(self) -> bool:
         """Whether a dry-run pod gets through the webhooks. The API server notices new ones a moment late."""

@@ -42,6 +42,7 @@ class Replica:
         # kube-scheduler signs the Lease with its hostname. Only further replicas need one of their own.
         self.identity = f"{install.scheduler}-{position}" if position else socket.gethostname()
         self.webhook_port, self.status_port, self.extender_port = free_port(), free_port(), free_port()
+        self.usage_port = free_port()
         self.webhook_url = f"https://{LOOPBACK}:{self.webhook_port}"
         self.status_url = f"http://{LOOPBACK}:{self.status_port}"
         self.extender_url = f"http://{LOOPBACK}:{self.extender_port}"
@@ -57,6 +58,7 @@ class Replica:
                 f"--listen-host={LOOPBACK}",
                 f"--webhook-port={self.webhook_port}",
                 f"--status-port={self.status_port}",
+                f"--usage-port={self.usage_port}",
                 f"--extender-port={self.extender_port}",
                 f"--tls-name={LOOPBACK}",
                 "--drain-seconds=1",

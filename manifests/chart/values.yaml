@@ -15,6 +15,9 @@ image:
   digest: ""
   pullPolicy: IfNotPresent
 
+# Who may read the settings, and ask what their own pods use, as `gpuslice top` does. With [], only administrators.
+tenantGroups: [system:authenticated]
+
 # debug, info, warning or error.
 logLevel: info
 
@@ -28,6 +31,8 @@ scheduler:
   hostNetwork: false
   webhookPort: 8443
   statusPort: 8080
+  # For `gpuslice top`, which calls it through the API server.
+  usagePort: 9403
   # On loopback only.
   extenderPort: 8888
   resources:

@@ -7,17 +7,10 @@ from typing import Any
 from allocator.query.listing import load_ledger
 from allocator.state.ledger import Ledger
 from gpuslice.cli.doctor.diagnosis import CannotCheck
-from gpuslice.cli.inspection.installs import (
-    COMPONENT_LABEL,
-    INSTANCE_LABEL,
-    NAME_LABEL,
-    NotInstalled,
-    labels_of,
-    read_settings,
-)
+from gpuslice.cli.inspection.installs import NotInstalled, labels_of, read_settings
 from gpuslice.cli.inspection.pod_state import list_events
 from gpuslice.core.errors import GpusliceError
-from gpuslice.core.names import Install
+from gpuslice.core.names import COMPONENT_LABEL, INSTANCE_LABEL, NAME_LABEL, Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import is_finished
 from gpuslice.core.rawjson import Json, mapping

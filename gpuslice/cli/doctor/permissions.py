@@ -45,6 +45,8 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
         yield from _each("create", "pods/eviction")
     if settings.preemption:
         yield from _each("list", "poddisruptionbudgets.policy")
+    if settings.uses_own_plugin:
+        yield from _each("get", "pods/proxy", namespace=install.namespace)
     if keeps_secret:
         yield from _each("create list watch patch", "secrets", install.certificate_secret, install.namespace)
     # One of each of the built-in roles that kube-scheduler needs.

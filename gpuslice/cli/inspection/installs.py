@@ -1,7 +1,7 @@
 """Finds an install and its settings, so that no command needs a settings file."""
 
 from gpuslice.core.errors import GpusliceError
-from gpuslice.core.names import Install
+from gpuslice.core.names import INSTANCE_LABEL, NAME_LABEL, Install
 from gpuslice.core.objects import Object
 from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.settings.install import Settings, parse_settings
@@ -9,9 +9,6 @@ from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Refused
 from gpuslice.kube.paths import object_path
 
-NAME_LABEL = "app.kubernetes.io/name"
-INSTANCE_LABEL = "app.kubernetes.io/instance"
-COMPONENT_LABEL = "app.kubernetes.io/component"
 ADMISSION_API = "admissionregistration.k8s.io/v1"
 _OURS = {"labelSelector": f"{NAME_LABEL}=gpuslice"}
 _SETTINGS_KEY = "settings.yaml"

@@ -55,19 +55,22 @@ class Network:
         self._servers: list[asyncio.Server] = []
 
     def open(self, directory: Path, api_server: Address, api_addresses_in_node: Sequence[Address]) -> None:
-        async def to_api_server(*caller: *Stream) -> None:
+        for address in api_addresses_in_node:
+            self.forward(address, api_server)
+        egress = asyncio.start_unix_server(self._to_node, directory / _EGRESS_SOCKET)
+        self._servers.append(self._background.call(egress))
+
+    def forward(self, in_node: Address, on_host: Address) -> None:
+        """Makes an address in the node lead to one on the host."""
+
+        async def to_host(*caller: *Stream) -> None:
             try:
-                await _relay(caller, await asyncio.open_connection(*api_server))
+                await _relay(caller, await asyncio.open_connection(*on_host))
             except (OSError, asyncio.CancelledError):
                 caller[1].close()
 
-        async def listen() -> None:
-            for address in api_addresses_in_node:
-                listener = self._inside.submit(socket.create_server, address).result()
-                self._servers.append(await asyncio.start_server(to_api_server, sock=listener))
-            self._servers.append(await asyncio.start_unix_server(self._to_node, directory / _EGRESS_SOCKET))
-
-        self._background.call(listen())
+        listener = self._inside.submit(socket.create_server, in_node).result()
+        self._servers.append(self._background.call(asyncio.start_server(to_host, sock=listener)))
 
     def close(self) -> None:
         async def stop_listening() -> None:

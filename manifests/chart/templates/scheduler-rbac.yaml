@@ -82,6 +82,12 @@ rules:
     resources: [leases]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+  {{- if include "gpuslice.usesOwnPlugin" . }}
+  # To ask the device plugins what pods use.
+  - apiGroups: [""]
+    resources: [pods/proxy]
+    verbs: [get]
+  {{- end }}
   {{- if not (include "gpuslice.mountedSecret" .) }}
   - apiGroups: [""]
     resources: [secrets]

@@ -1,8 +1,8 @@
 {{- $values := .Values.scheduler -}}
 {{- $secret := include "gpuslice.mountedSecret" . -}}
 {{- $selector := printf "%s\napp.kubernetes.io/component: scheduler" (include "gpuslice.selector" .) -}}
-{{- if lt (list (int $values.webhookPort) (int $values.statusPort) (int $values.extenderPort) | uniq | len) 3 -}}
-  {{- fail "scheduler.webhookPort, statusPort and extenderPort: one process listens on all three; make them differ" -}}
+{{- if lt (list (int $values.webhookPort) (int $values.statusPort) (int $values.usagePort) (int $values.extenderPort) | uniq | len) 4 -}}
+  {{- fail "scheduler.webhookPort, statusPort, usagePort and extenderPort: one process listens on all four; make them differ" -}}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -88,6 +88,7 @@ spec:
             - --listen-host=
             - --webhook-port={{ int $values.webhookPort }}
             - --status-port={{ int $values.statusPort }}
+            - --usage-port={{ int $values.usagePort }}
             - --extender-port={{ int $values.extenderPort }}
             - --drain-seconds={{ int $values.drainSeconds }}
             - --log-level={{ .Values.logLevel }}
@@ -101,6 +102,7 @@ spec:
           ports:
             - {name: webhook, containerPort: {{ int $values.webhookPort }}}
             - {name: status, containerPort: {{ int $values.statusPort }}}
+            - {name: usage, containerPort: {{ int $values.usagePort }}}
           startupProbe:
             httpGet: {path: /healthz, port: status}
             periodSeconds: 1
@@ -178,6 +180,7 @@ spec:
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
     - {name: status, port: 8080, targetPort: status}
+    - {name: usage, port: 9403, targetPort: usage}
 {{- if and $values.podDisruptionBudget (gt (int $values.replicas) 1) }}
 ---
 apiVersion: policy/v1
