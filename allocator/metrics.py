@@ -1,6 +1,7 @@
 """The allocator's metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from prometheus_client import Counter, Gauge, Histogram, generate_latest
@@ -9,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from allocator.state.ledger import Ledger
 from allocator.state.room import CardRoom
 from gpuslice.core.quantity import MIB
+from gpuslice.core.quota import Capped, Granted
 from gpuslice.core.request.model import ALL_CORES
 
 FILTERED = Counter("gpuslice_filter_decisions", "Answers to kube-scheduler, by whether the pod fits.", ["outcome"])
@@ -37,11 +39,64 @@ _CARD_GAUGES = {
     "gpuslice_card_pods": "Pods that hold a share of a card.",
     "gpuslice_card_schedulable": "1 unless the card is unhealthy or cordoned, or its node takes no GPU pods.",
 }
+# The unit, the gauge of the grants, and the gauge of the cap.
+_NAMESPACE_GAUGES: dict[Capped, tuple[int, str, str]] = {
+    "memory": (MIB, "gpuslice_namespace_memory_granted_bytes", "gpuslice_namespace_memory_quota_bytes"),
+    "cores": (1, "gpuslice_namespace_cores_granted", "gpuslice_namespace_cores_quota"),
+}
+# How much of a scrape is done before admission gets the event loop back.
+_SERIES_PER_TURN = 200
+_NODES_PER_TURN = 25
 
 
 def _card_values(card: CardRoom, node_is_open: bool) -> Sequence[int]:
     memory = card.size_mib * MIB, card.granted_mib * MIB, card.outside_mib * MIB
     return *memory, ALL_CORES - card.free_cores, card.pods, card.usable and node_is_open
+
+
+def card_metrics(ledger: Ledger, cards_per_turn: int = _SERIES_PER_TURN) -> Iterator[bytes]:
+    """The per-card gauges in Prometheus' text format, a piece at a time."""
+    nodes = [(ledger.nodes[name].info, room) for name, room in ledger.rooms.items()]
+    for column, (metric, description) in enumerate(_CARD_GAUGES.items()):
+        cards = (
+            ((info.name, card.uuid, card.model), _card_values(left, not room.closed)[column])
+            for info, room in nodes
+            for card, left in zip(info.cards, room.cards, strict=True)
+        )
+        yield from _gauge(metric, description, ("node", "uuid", "model"), cards, cards_per_turn)
+
+
+def namespace_metrics(ledger: Ledger, *, current: bool) -> Iterator[bytes]:
+    """What each namespace's bound pods hold, and its caps, a piece at a time. They are withheld unless `current`."""
+    yield from _gauge("gpuslice_ledger_current", "1 while this replica reports the namespaces.", (), [((), current)])
+    if not current:
+        return
+    totals = dict(ledger.granted_by_namespace)
+    gpus: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for turn, state in enumerate(list(ledger.nodes.values()), 1):
+        cards = {card.uuid: card for card in state.info.cards}
+        for pod in state.tenants.values():
+            for grant in pod.grants:
+                if (card := cards.get(grant.uuid)) and pod.uid in ledger.bound:
+                    size = max(1, card.memory_mib - ledger.settings.headroom_mib)
+                    # Raising the headroom can leave a card smaller than its grants.
+                    gpus[pod.namespace, card.model] += min(1, max(grant.memory_mib / size, grant.cores / ALL_CORES))
+                    if not grant.memory_mib and grant.cores == ALL_CORES:
+                        # Another system's scheduler records no memory for a whole card.
+                        totals[pod.namespace] = totals.get(pod.namespace, Granted()).plus(Granted(size))
+        if turn % _NODES_PER_TURN == 0:
+            yield b""
+    description = "Cards granted to a namespace. A share counts as its part of the memory or cores, whichever is more."
+    yield from _gauge("gpuslice_namespace_gpus_granted", description, ("namespace", "model"), gpus.items())
+
+    caps = list(ledger.quotas.caps.items())
+    for capped, (unit, of_grants, of_cap) in _NAMESPACE_GAUGES.items():
+        held = (((namespace,), total.of(capped) * unit) for namespace, total in totals.items())
+        yield from _gauge(of_grants, f"The {capped} granted to a namespace, over all cards.", ("namespace",), held)
+        # A cap with scopes covers only some of the pods, so it is no limit for the total.
+        hard = ((namespace, [c.hard for c in each if c.capped == capped and not c.scopes]) for namespace, each in caps)
+        lowest = (((namespace,), min(amounts) * unit) for namespace, amounts in hard if amounts)
+        yield from _gauge(of_cap, f"The lowest cap on a namespace's {capped}.", ("namespace",), lowest)
 
 
 class _Only:
@@ -52,21 +107,20 @@ class _Only:
         yield self._family
 
 
-def card_metrics(ledger: Ledger, cards_per_turn: int = 200) -> Iterator[bytes]:
-    """The per-card gauges in Prometheus' text format, a piece at a time."""
-    nodes = [(ledger.nodes[name].info, room) for name, room in ledger.rooms.items()]
-    for column, (metric, description) in enumerate(_CARD_GAUGES.items()):
-        cards = (
-            ((info.name, card.uuid, card.model), _card_values(left, not room.closed)[column])
-            for info, room in nodes
-            for card, left in zip(info.cards, room.cards, strict=True)
-        )
-        first = True
-        while (batch := list(islice(cards, cards_per_turn))) or first:
-            family = GaugeMetricFamily(metric, description, labels=("node", "uuid", "model"))
-            for labels, value in batch:
-                family.add_metric(labels, value)
-            text = generate_latest(_Only(family))
-            # The format allows one HELP and one TYPE line for each metric.
-            yield text if first else text.split(b"\n", 2)[2]
-            first = False
+def _gauge(
+    metric: str,
+    description: str,
+    labels: Sequence[str],
+    series: Iterable[tuple[Sequence[str], float]],
+    per_turn: int = _SERIES_PER_TURN,
+) -> Iterator[bytes]:
+    """One gauge in Prometheus' text format, `per_turn` series at a time."""
+    series, first = iter(series), True
+    while (batch := list(islice(series, per_turn))) or first:
+        family = GaugeMetricFamily(metric, description, labels=labels)
+        for values, value in batch:
+            family.add_metric(values, value)
+        text = generate_latest(_Only(family))
+        # The format allows one HELP and one TYPE line for each metric.
+        yield text if first else text.split(b"\n", 2)[2]
+        first = False

@@ -52,6 +52,12 @@ class Allocator:
     def synced(self) -> bool:
         return all(reflector.synced.is_set() for reflector in self._reflectors.values())
 
+    @property
+    def current(self) -> bool:
+        """Whether the ledger has listed every node and pod, and has a working watch of both."""
+        watches = (self._reflectors["nodes"], self._reflectors["pods"])
+        return all(each.synced.is_set() and not each.lag_seconds for each in watches)
+
     async def wait_until_synced(self) -> None:
         for reflector in self._reflectors.values():
             await reflector.synced.wait()

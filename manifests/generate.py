@@ -1,6 +1,7 @@
 """Writes the files that follow from the chart and the settings model. Run it through `make manifests`."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from gpuslice.sandbox.chart import render
 HERE = Path(__file__).parent
 SCHEMA_FILE = HERE / "chart" / "values.schema.json"
 PLAIN_FILE = HERE / "gpuslice.yaml"
+# Prometheus' rules, which the chart holds and manifests/monitoring has a copy of.
+RULE_FILES = ("alerts.yaml", "gpu-hours.yaml")
 
 _PLAIN_VERSION = "1.34.3"
 _PLAIN_HEADER = f"""\
@@ -126,3 +129,5 @@ def plain_yaml(binaries: Binaries) -> str:
 if __name__ == "__main__":
     SCHEMA_FILE.write_text(values_schema())
     PLAIN_FILE.write_text(plain_yaml(find_binaries()))
+    for name in RULE_FILES:
+        shutil.copyfile(HERE / "chart" / "files" / name, HERE / "monitoring" / name)

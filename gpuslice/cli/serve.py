@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from prometheus_client import Gauge, Info, generate_latest
 
 import allocator.server
 import webhook.server
-from allocator.metrics import card_metrics
+from allocator.metrics import card_metrics, namespace_metrics
 from allocator.service import Allocator
 from allocator.usage_relay import UsageRelay
 from certs.serving import ServingCertificates, from_directory, self_managed
@@ -132,7 +133,8 @@ class _Replica:
 
     async def _with_cards(self, first: bytes) -> AsyncIterator[bytes]:
         yield first
-        for piece in card_metrics(self.placement.ledger):
+        ledger = self.placement.ledger
+        for piece in chain(namespace_metrics(ledger, current=self.placement.current), card_metrics(ledger)):
             yield piece
             await asyncio.sleep(0)
 

@@ -211,7 +211,10 @@ def test_monitoring_objects_carry_the_shipped_rules_and_find_our_ports(binaries)
     objects = render(binaries, {"monitoring": {"podMonitor": True, "prometheusRule": True, "labels": {"release": "p"}}})
     rule, monitor = find_object(objects, "PrometheusRule", "gpuslice"), find_object(objects, "PodMonitor", "gpuslice")
     assert rule["spec"] == yaml.safe_load((chart_directory() / "files" / "alerts.yaml").read_text())
-    assert rule["metadata"]["labels"]["release"] == monitor["metadata"]["labels"]["release"] == "p"
+    hours = find_object(objects, "PrometheusRule", "gpuslice-gpu-hours")
+    assert hours["spec"] == yaml.safe_load((chart_directory() / "files" / "gpu-hours.yaml").read_text())
+    assert [each["metadata"]["labels"]["release"] for each in (rule, hours, monitor)] == ["p"] * 3
+    assert monitor["spec"]["podMetricsEndpoints"][0]["honorLabels"]
     for kind in ("Deployment", "DaemonSet"):
         ports = [port["name"] for port in pod_spec(objects, kind)["containers"][0]["ports"]]
         assert monitor["spec"]["podMetricsEndpoints"][0]["port"] in ports

@@ -2,9 +2,8 @@
 
 import json
 import re
-import shutil
-import subprocess
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,26 +12,26 @@ from prometheus_client import Counter, Gauge
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuslice.deviceplugin import metrics as plugin_metrics
-from tests.cluster import gpu_pod
-from tests.docs.pages import DOCS, anchor_of, table_rows
+from tests.cluster import gpu_pod, metric, wait_for
+from tests.docs.pages import DOCS, ROOT, anchor_of, table_rows
+from tests.monitoring.prometheus import ALERTS_FILE, DASHBOARD, GPU_HOURS_FILE, filled_in, needs_promtool, promtool
 
-ROOT = Path(__file__).parents[2]
-ALERTS_FILE = ROOT / "manifests/monitoring/alerts.yaml"
 ALERTS = [rule for group in yaml.safe_load(ALERTS_FILE.read_text())["groups"] for rule in group["rules"]]
-DASHBOARD = json.loads((ROOT / "manifests/monitoring/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 PLUGIN_COLLECTORS = [each for each in vars(plugin_metrics).values() if isinstance(each, Counter | Gauge)]
 # Added by the scrape.
 TARGET_LABELS = {"instance", "node"}
 
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="NO PROMTOOL: it comes with Prometheus")
-
 
 @pytest.fixture(scope="module")
 def families(installed):
     """The metric families of a real `serve` that has placed a pod, and those of the plugin's collectors."""
+    hard = {"limits.nvidia.com/gpumem": "2048", "limits.nvidia.com/gpucores": "100"}
+    installed.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
     installed.create(gpu_pod("tenant", 1024))
     installed.wait_placed("tenant")
+    for gauge in ("gpuslice_namespace_gpus_granted", "gpuslice_namespace_cores_quota"):
+        wait_for(partial(metric, installed.sandbox.replicas[0], gauge), gauge)
     url = f"{installed.sandbox.replicas[0].status_url}/metrics"
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
         served = list(text_string_to_metric_families(reply.read().decode()))
@@ -59,15 +58,15 @@ def unknown_in(expression, text, exported):
     """What the expression, or the text that shows its result, names and nothing exports."""
     metrics = re.findall(r"gpuslice_\w+", expression)
     assert metrics
-    if missing := [metric for metric in metrics if metric not in exported]:
+    if missing := [name for name in metrics if name not in exported]:
         return missing
     grouped = [label for labels in re.findall(r"by \(([^)]*)\)", expression) for label in labels.split(", ")]
     shown = re.findall(r"\{\{ ?(?:\$labels\.)?(\w+) ?\}\}", text)
-    available = TARGET_LABELS.union(*(exported[metric] for metric in metrics))
+    available = TARGET_LABELS.union(*(exported[name] for name in metrics))
     missing = [label for label in (*grouped, *shown) if label not in available]
     missing += [label for label in shown if grouped and label not in grouped]
-    for metric, label, value in re.findall(r'(gpuslice_\w+)\{(\w+)="([^"]*)"', expression):
-        missing += [] if value in exported[metric].get(label, ()) else [f"{label}={value}"]
+    for name, label, value in re.findall(r'(gpuslice_\w+)\{(\w+)="([^"]*)"', expression):
+        missing += [] if value in exported[name].get(label, ()) else [f"{label}={value}"]
     return missing
 
 
@@ -75,6 +74,8 @@ def test_every_metric_label_and_value_is_really_exported(exported):
     uses = [(rule["expr"], json.dumps(rule["annotations"])) for rule in ALERTS]
     uses += [(t["expr"], t.get("legendFormat", "")) for panel in DASHBOARD["panels"] for t in panel.get("targets", ())]
     uses += [(variable["query"], "") for variable in DASHBOARD["templating"]["list"] if variable["type"] == "query"]
+    # test_teams.py runs the queries of recorded series, which have a colon in their names.
+    uses = [(expression, text) for expression, text in uses if ":gpuslice_" not in expression]
     assert {expression: found for expression, text in uses if (found := unknown_in(expression, text, exported))} == {}
 
 
@@ -105,8 +106,9 @@ def test_an_alert_says_what_to_do_and_links_to_a_section(rule):
     assert rule["alert"] in section
 
 
-def test_the_chart_ships_the_same_rules():
-    assert ALERTS_FILE.read_text() == (ROOT / "manifests/chart/files/alerts.yaml").read_text()
+@pytest.mark.parametrize("file", [ALERTS_FILE, GPU_HOURS_FILE], ids=lambda file: file.name)
+def test_the_chart_ships_the_same_rules(file):
+    assert file.read_text() == (ROOT / "manifests/chart/files" / file.name).read_text()
 
 
 def test_dashboard_panels_do_not_overlap():
@@ -117,11 +119,9 @@ def test_dashboard_panels_do_not_overlap():
 
 @needs_promtool
 def test_prometheus_accepts_the_rules_and_the_dashboards_queries(tmp_path):
-    queries = [query.replace("$__rate_interval", "5m").replace("$node", ".*") for query in QUERIES]
-    rules = [{"record": f"query_{number}", "expr": query} for number, query in enumerate(queries)]
+    rules = [{"record": f"query_{number}", "expr": filled_in(query)} for number, query in enumerate(QUERIES)]
     (file := tmp_path / "queries.yaml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
-    done = subprocess.run(["promtool", "check", "rules", ALERTS_FILE, file], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    promtool("check", "rules", ALERTS_FILE, GPU_HOURS_FILE, file)
 
 
 @needs_promtool
@@ -139,5 +139,4 @@ def test_each_alert_fires_on_its_fault_and_none_on_a_healthy_install(tmp_path):
 
     scenarios = [scenario({}, []), *(scenario(changed, [alert]) for alert, changed in cases["faults"].items())]
     (file := tmp_path / "test.yaml").write_text(json.dumps({"rule_files": [str(ALERTS_FILE)], "tests": scenarios}))
-    done = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    promtool("test", "rules", file)

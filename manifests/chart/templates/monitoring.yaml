@@ -14,7 +14,7 @@ spec:
   podMetricsEndpoints:
     - port: status
       interval: {{ $values.interval }}
-      # The plugin's `namespace`, `pod` and `container` labels name the tenant, not the plugin's own pod.
+      # Our `namespace`, `pod` and `container` labels name the tenant, not the pod that is scraped.
       honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], targetLabel: component}
@@ -28,4 +28,11 @@ metadata:
   {{- toYaml $metadata | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- merge (dict "name" (printf "%s-gpu-hours" $metadata.name)) $metadata | toYaml | nindent 2 }}
+spec:
+  {{- .Files.Get "files/gpu-hours.yaml" | trim | nindent 2 }}
 {{- end }}
