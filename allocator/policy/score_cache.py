@@ -14,7 +14,6 @@ from allocator.state.demand import Demand
 from allocator.state.fit import Effort, TooComplex, fit
 from allocator.state.room import Assignment, CardRoom, taken_per_card
 from gpuslice.core.request.model import PodRequest, Share
-from gpuslice.core.request.selector import CardSelector
 
 STEPS_PER_DECISION = 20_000
 # Arrays are as wide as their widest room, so the rare node with more cards than this is scored separately.
@@ -75,9 +74,9 @@ class ScoreCache:
         selector = request.selector
         kinds = [(selector.accepts_model(m), bounded(size, LARGEST_MIB)) for m, size in self._table.kinds]
         for share in dict.fromkeys(container.share for container in request.containers):
-            memory = _memory_by_kind(share, selector, kinds, mig=False).take(rooms.cards.kind)
+            memory = _memory_by_kind(share, request, kinds, mig=False).take(rooms.cards.kind)
             if self._table.has_instances:
-                on_instances = _memory_by_kind(share, selector, kinds, mig=True).take(rooms.cards.kind)
+                on_instances = _memory_by_kind(share, request, kinds, mig=True).take(rooms.cards.kind)
                 memory = np.where(rooms.cards.mig, on_instances, memory)
             holding = (rooms.cards.offered > 0) & _holds(rooms.cards, share, memory)
             hopeful &= holding.sum(axis=1) >= share.cards
@@ -162,10 +161,13 @@ class ScoreCache:
         return self._card_policy.rank_card(card, share) + _PER_INSTANCE_MIB * card.size_mib * card.mig
 
 
-def _memory_by_kind(share: Share, selector: CardSelector, kinds: list[tuple[bool, int]], *, mig: bool) -> Ints:
+def _memory_by_kind(share: Share, request: PodRequest, kinds: list[tuple[bool, int]], *, mig: bool) -> Ints:
     """What the share takes of each kind of card. No card holds 0 MiB, so that rules out those not accepted."""
-    wanted = selector.mig in (None, mig)
-    return np.array([*(share.memory_on(size, mig) if wanted and accepted else 0 for accepted, size in kinds), 0])
+    wanted = request.selector.mig in (None, mig)
+    memory = (
+        share.memory_on(mib, mig) if wanted and ok and request.allows(share, mib, mig) else 0 for ok, mib in kinds
+    )
+    return np.array([*memory, 0])
 
 
 def _holds(cards: Cards, share: Share, memory: Ints) -> Flags:

@@ -12,7 +12,7 @@ from gpuslice.core.request.model import PodRequest
 def uncharged(request: PodRequest) -> PodRequest:
     """The request as if no charge limited what it may hold."""
     containers = tuple(replace(c, share=replace(c.share, charged_mib=None)) for c in request.containers)
-    return replace(request, containers=containers)
+    return replace(request, containers=containers, most_mib=None)
 
 
 def never_fits(
@@ -35,7 +35,7 @@ def never_fits(
         if most < share.cards:
             return NeverFits("count", container, most)
     # A percentage is cut to its charge, which can decide whether containers fit together.
-    request = unlimited if instances else request
+    request = replace(unlimited, most_mib=request.most_mib) if instances else request
     # Where the search is cut short we cannot say "never", so the pod is admitted.
     if _fits_somewhere(request, nodes) is not False:
         return None

@@ -1,12 +1,13 @@
 """What a pod requests of a node: GPU shares, CPU, memory and every other resource."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from gpuslice.core import names
 from gpuslice.core.errors import Finding
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import Phase, containers_of, requests_of
-from gpuslice.core.quantity import scaled
+from gpuslice.core.quantity import MIB, scaled
 from gpuslice.core.rawjson import Json, annotations_of
 from gpuslice.core.request.cache import RequestCache
 from gpuslice.core.request.model import PodRequest
@@ -64,6 +65,9 @@ def demand_of(spec: Json, request: PodRequest | None, settings: Settings) -> Dem
     if len(others) > MOST_KEPT:
         others = sorted(others, key=lambda each: "/" in each[0])[:MOST_KEPT]
     if request is not None:
+        if request.most_mib is None and names.TOTAL_MEMORY in amounts:
+            # Whatever has been edited since admission, this is the sum that ResourceQuota counts.
+            request = replace(request, most_mib=amounts[names.TOTAL_MEMORY] // MIB)
         early = (c for c in containers_of(spec) if c.phase is not Phase.APP)
         in_init = {name for c in early for name in named if scaled(str(c.limits.get(name, 0)))}
         resources += tuple((IN_INIT + name, 1) for name in sorted(in_init))

@@ -11,8 +11,8 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from allocator.state.demand import Demand
-from allocator.state.room import Assignment, CardRoom, NodeRoom, taken_per_card
-from gpuslice.core.pods import Phase, peak
+from allocator.state.room import Assignment, CardRoom, NodeRoom, is_within_limit
+from gpuslice.core.pods import Phase
 from gpuslice.core.request.model import PodRequest, Share
 
 STEPS_PER_NODE = 10_000
@@ -51,6 +51,11 @@ def holds(card: CardRoom, share: Share) -> bool:
     return fits and not (share.exclusive and card.pods)
 
 
+def takes(card: CardRoom, share: Share, request: PodRequest) -> bool:
+    """Whether an eligible card holds one of the request's shares, within the most that the pod may hold."""
+    return holds(card, share) and request.allows(share, card.size_mib, card.mig)
+
+
 def short_resource(demand: Demand, room: NodeRoom) -> tuple[str, int, int] | None:
     """Find a resource for which kubelet would reject the pod, as (name, amount wanted, amount left)."""
     listed = dict(room.resources)
@@ -76,7 +81,8 @@ def fit(demand: Demand, room: NodeRoom, rank: CardRank = tightest, effort: Effor
     if demand.request is None:
         return ()
     if room.chooser is not None:
-        return room.chooser(demand.request, room.cards)
+        picked = room.chooser(demand.request, room.cards)
+        return picked if picked and is_within_limit(demand.request, picked, room.cards) else None
     return assign(demand.request, room.cards, rank, effort)
 
 
@@ -94,16 +100,24 @@ def assign(
     open_cards = {position: card for position, card in enumerate(cards) if eligible(card, request)}
     share = request.containers[0].share
     if len(request.containers) == 1:
-        ranked = sorted((rank(card, share), position) for position, card in open_cards.items() if holds(card, share))
+        ranked = sorted((rank(card, share), p) for p, card in open_cards.items() if takes(card, share, request))
         return (tuple(sorted(p for _, p in ranked[: share.cards])),) if len(ranked) >= share.cards else None
 
     effort = effort or Effort()
     if not request.same_card:
-        return _Search(request, open_cards, rank, effort).run()
+        return _search(request, open_cards, rank, effort)
     for position in sorted(open_cards, key=lambda p: rank(open_cards[p], share)):
-        if assignment := _Search(request, {position: open_cards[position]}, rank, effort).run():
+        if assignment := _search(request, {position: open_cards[position]}, rank, effort):
             return assignment
     return None
+
+
+def _search(request: PodRequest, cards: dict[int, CardRoom], rank: CardRank, effort: Effort) -> Assignment | None:
+    """The best-ranked assignment, or if that would hold too much, one that stays within the pod's limit."""
+    found = _Search(request, cards, rank, effort).run()
+    if found is None or is_within_limit(request, found, cards):
+        return found
+    return _LimitedSearch(request, cards, rank, effort).run()
 
 
 class _Search:
@@ -115,7 +129,6 @@ class _Search:
 
     def __init__(self, request: PodRequest, cards: dict[int, CardRoom], rank: CardRank, effort: Effort) -> None:
         self._request, self._containers = request, request.containers
-        self._has_instances = any(card.mig for card in cards.values())
         self._cards = dict(cards)
         self._states = {position: _state(card) for position, card in cards.items()}
         self._rank = rank
@@ -156,17 +169,9 @@ class _Search:
             chosen[number] = tuple(sorted(options, key=lambda p: p not in held)[: self._containers[number].share.cards])
         return tuple(tuple(sorted(chosen[number])) for number in range(len(self._containers)))
 
-    def _is_paid_for(self) -> bool:
-        """Whether quota covers the pod's MIG instances. It counts on init containers reusing what the others hold."""
-        if not (self._has_instances and self._init_options) or not all(c.share.charged_mib for c in self._containers):
-            return True
-        taken = taken_per_card(self._request, self._assignment(), self._cards)
-        charged = peak((c.phase, c.share.cards * (c.share.charged_mib or 0)) for c in self._containers)
-        return not any(self._cards[p].mig for p in taken) or sum(memory for memory, _ in taken.values()) <= charged
-
     def _options(self, share: Share) -> list[int]:
         self._spend()
-        fitting = (position for position, card in self._cards.items() if holds(card, share))
+        fitting = (position for position, card in self._cards.items() if takes(card, share, self._request))
         return sorted(fitting, key=lambda p: (self._rank(self._cards[p], share), self._states[p]))
 
     def _spend(self) -> None:
@@ -176,7 +181,7 @@ class _Search:
 
     def _place(self, depth: int) -> bool:
         if depth == len(self._order):
-            return self._is_paid_for()
+            return True
         self._spend()
         situation = (depth, *sorted(self._states.values()))
         if situation in self._dead_ends:
@@ -199,6 +204,59 @@ class _Search:
                     return True
                 for position, card, state in before:
                     self._cards[position], self._states[position] = card, state
+        self._dead_ends.add(situation)
+        return False
+
+
+class _LimitedSearch(_Search):
+    """Finds an assignment that holds at most `most_mib`, trying first the cards that add least to what the pod holds.
+
+    What an init container adds depends on where the others are, so here it branches the search too.
+    """
+
+    def __init__(self, request: PodRequest, cards: dict[int, CardRoom], rank: CardRank, effort: Effort) -> None:
+        super().__init__(request, cards, rank, effort)
+        self._before = cards
+        self._held = dict.fromkeys(cards, 0)
+        for position, card in cards.items():
+            self._set(position, card, 0)
+
+    def _set(self, position: int, card: CardRoom, held: int) -> None:
+        self._cards[position], self._held[position] = card, held
+        self._states[position] = (*_state(card), self._before[position].free_mib, held)
+
+    def _added(self, position: int, share: Share) -> int:
+        """How much more the pod would hold with this share on that card."""
+        card = self._cards[position]
+        running = self._before[position].free_mib - card.free_mib
+        return max(0, min(card.size_mib, running + share.held_on(card.size_mib, card.mig)) - self._held[position])
+
+    def _place(self, depth: int) -> bool:
+        if depth == len(self._order):
+            return True
+        situation = (depth, *sorted(self._states.values()))
+        if situation in self._dead_ends:
+            return False
+        number = self._order[depth]
+        share, passes = self._containers[number].share, self._containers[number].phase is Phase.INIT
+        left = (self._request.most_mib or 0) - sum(self._held.values())
+        added = {position: self._added(position, share) for position in self._options(share)}
+        options = sorted((position for position in added if added[position] <= left), key=added.__getitem__)
+        if sum(added[position] for position in options[: share.cards]) > left:
+            return False
+        for chosen in _distinct_choices(options, [self._states[p] for p in options], share.cards):
+            self._spend()
+            if sum(added[position] for position in chosen) > left:
+                continue
+            before = [(position, self._cards[position], self._held[position]) for position in chosen]
+            for position, card, held in before:
+                after = card if passes else card.adding(share.memory_on(card.size_mib, card.mig), share.cores, pods=0)
+                self._set(position, after, held + added[position])
+            self._chosen[number] = chosen
+            if self._place(depth + 1):
+                return True
+            for each in before:
+                self._set(*each)
         self._dead_ends.add(situation)
         return False
 

@@ -111,6 +111,20 @@ _ROOMS: WeakValueDictionary[object, NodeRoom] = WeakValueDictionary()
 NO_ROOM = NodeRoom().shared()
 
 
+def held_mib(request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]) -> int:
+    """The memory that the pod would keep from other pods. With 100 cores of a card, that is all of the card."""
+    assigned = zip(request.containers, assignment, strict=True)
+    whole = {position for container, chosen in assigned if container.share.exclusive for position in chosen}
+    taken = taken_per_card(request, assignment, cards)
+    return sum(cards[position].size_mib if position in whole else memory for position, (memory, _) in taken.items())
+
+
+def is_within_limit(
+    request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]
+) -> bool:
+    return request.most_mib is None or held_mib(request, assignment, cards) <= request.most_mib
+
+
 def taken_per_card(
     request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]
 ) -> dict[int, tuple[int, int]]:

@@ -37,6 +37,11 @@ class Share:
         memory = max(1, card_mib * self.memory_percent // 100)
         return memory if self.charged_mib is None else min(memory, self.charged_mib)
 
+    def held_on(self, card_mib: int, mig: bool = False) -> int:
+        """The MiB of such a card that the share keeps from other pods: with 100 cores, all of it."""
+        memory = self.memory_on(card_mib, mig)
+        return max(memory, card_mib) if memory and self.exclusive else memory
+
     def fits_instance(self, instance_mib: int) -> bool:
         # Most drivers show a process one instance only, and hide it beside a whole card.
         return self.cards == 1 and (self.memory_mib or 1) <= instance_mib
@@ -78,3 +83,9 @@ class PodRequest:
     # None follows the install's policy.
     node_policy: PolicyName | None = None
     card_policy: PolicyName | None = None
+    # The most that the pod may hold over all its cards, as `Share.held_on` counts it. None sets no limit.
+    most_mib: int | None = None
+
+    def allows(self, share: Share, card_mib: int, mig: bool = False) -> bool:
+        """Whether one of its shares would stay within `most_mib` if all its cards were like this one."""
+        return self.most_mib is None or share.cards * share.held_on(card_mib, mig) <= self.most_mib

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations, product
 
 import pytest
@@ -66,6 +67,22 @@ def test_a_pod_is_placed_exactly_when_some_assignment_fits(wanted, room):
         assert not any(is_valid(wanted, room, assignment) for assignment in everything)
     else:
         assert is_valid(wanted, room, found)
+
+
+def holding(wanted, room, assignment):
+    whole = {p for c, chosen in zip(wanted.containers, assignment, strict=True) if c.share.cores == 100 for p in chosen}
+    return sum(room[p].size_mib if p in whole else m for p, (m, _) in taken_per_card(wanted, assignment, room).items())
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(requests(), st.lists(card_rooms(), min_size=2, max_size=3).map(tuple))
+def test_a_limit_refuses_a_pod_exactly_when_every_assignment_would_hold_more(wanted, room):
+    everything = product(*(combinations(range(len(room)), c.share.cards) for c in wanted.containers))
+    if least := min((holding(wanted, room, each) for each in everything if is_valid(wanted, room, each)), default=0):
+        found = assign(replace(wanted, most_mib=least), room)
+        assert is_valid(wanted, room, found)
+        assert holding(wanted, room, found) == least
+        assert assign(replace(wanted, most_mib=least - 1), room) is None
 
 
 def test_the_search_backs_out_of_a_greedy_choice():
