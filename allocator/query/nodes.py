@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from allocator.query.host import Shortage, has_host_room, shortages
 from allocator.query.never_fits import uncharged
-from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, is_kept_off_by_outside_use
+from allocator.scheduling.fit_errors import NO_USABLE_CARD, charge_error, fit_error, is_kept_off_by_outside_use
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import fits
 from allocator.state.info import CORDON, NodeInfo
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import HARD_EFFECTS, is_selected, untolerated, why_excluded, why_tainted
-from allocator.state.room import CardRoom, NodeRoom
+from allocator.state.room import NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
 from gpuslice.core.errors import RUN_DOCTOR, counted, listed
@@ -196,10 +196,7 @@ def _how_to_get_instances(demand: Demand, room: NodeRoom) -> str:
     """Advises a pod that is charged too little for the node's MIG instances."""
     if _fits_if_required(demand, room):
         return _REQUIRE_MIG
-    idle = (
-        CardRoom(c.model, c.size_mib, c.size_mib, usable=c.usable, selected=c.selected, mig=c.mig) for c in room.cards
-    )
-    if _fits_if_required(demand, replace(room, cards=tuple(idle))):
+    if _fits_if_required(demand, replace(room, cards=tuple(card.idle() for card in room.cards))):
         return f"{_REQUIRE_MIG} It then waits until enough of them are free."
     return f"{_REQUIRE_MIG} First add instances there, or ask in fewer containers: each takes a whole one."
 
@@ -220,6 +217,8 @@ def _why_no_card(demand: Demand, room: NodeRoom) -> str:
         sizes = [card.size_mib for card in usable if card.mig]
         if any(s.fits_instance(size) and not s.memory_on(size, mig=True) for size in sizes for s in shares):
             return _how_to_get_instances(demand, room)
+        if charge_error(demand, room):
+            return "Delete the pod and create it again, so that it is charged for the cards of {nodes}."
     return f"Something is wrong with {{nodes}}. {RUN_DOCTOR}"
 
 

@@ -1,6 +1,7 @@
 """Why a pod does not fit, in words and numbers."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from allocator.state.demand import IN_INIT, Demand
@@ -70,6 +71,8 @@ def _first_error(demand: Demand, room: NodeRoom) -> FitError:
         fit(demand, room)
     except TooComplex:
         return FitError("its containers can be arranged in too many ways to search; split the pod")
+    if found := charge_error(demand, room):
+        return found
     if room.chooser is not None:
         return FitError("the card that the node's device plugin would pick has no room for it")
     where = "on one card" if request and request.same_card else "on the cards"
@@ -77,6 +80,22 @@ def _first_error(demand: Demand, room: NodeRoom) -> FitError:
         where += " (each takes a whole MIG instance)"
     most_free = max((card.free_mib for card in room.cards if card.takes_pods), default=0)
     return FitError(f"its containers do not fit together {where}, most free on one card is {_NUMBER} MiB", most_free)
+
+
+def charge_error(demand: Demand, room: NodeRoom) -> FitError | None:
+    """Why a demand that does not fit this room would, if it might hold more. None if it would not."""
+    request = demand.request
+    if request is None or request.most_mib is None:
+        return None
+    if not fits(replace(demand, request=replace(request, most_mib=None)), room):
+        return None
+    wording = f"on the cards that have room it would hold more than its quota charge of {_NUMBER} MiB"
+    if fits(demand, replace(room, cards=tuple(card.idle() for card in room.cards))):
+        return FitError(wording, request.most_mib)
+    wording = (
+        f"it would hold more than its quota charge of {_NUMBER} MiB; create it again, to be charged for these cards"
+    )
+    return FitError(wording, request.most_mib, for_want_of_room=False)
 
 
 def closest(shortfalls: Iterable[FitError]) -> dict[str, FitError]:

@@ -51,6 +51,10 @@ class CardRoom(NamedTuple):
     def offered(self) -> bool:
         return self.selected and self.takes_pods
 
+    def idle(self) -> "CardRoom":
+        """The card with nothing on it."""
+        return self._replace(free_mib=self.size_mib, free_cores=ALL_CORES, pods=0, outside_mib=0)
+
     def adding(self, memory_mib: int, cores: int, pods: int = 1) -> "CardRoom":
         # Twice as fast as `_replace`. New fields go at the end, where `rest` carries them.
         model, size, free_mib, free_cores, tenants, *rest = self

@@ -23,14 +23,14 @@ def route(spec: Json, request: PodRequest | None, context: Context, outcome: Out
     settings = context.settings
     managed = settings.managed_resources
     wanted = requests_by_position(request)
-    charges = quota.charges_mib(spec, request, context) if request is not None else {}
+    charges = dict(zip(wanted, quota.charges_mib(spec, request, context), strict=True)) if request is not None else {}
 
     for container in containers_of(spec):
         limits = container.limits
         missing = {k: v for k, v in container.requests.items() if k not in limits and k in managed}
-        if (gpu := wanted.get((container.field, container.position))) is not None:
+        if (gpu := wanted.get(place := (container.field, container.position))) is not None:
             missing = {**_needed_by_plugin(container, gpu, settings), **missing}
-            _write_resources(container, missing, _own_resources(charges[gpu.share], settings), outcome)
+            _write_resources(container, missing, _own_resources(charges[place], settings), outcome)
         elif missing and (request is not None or _asks_for_a_share(spec, settings)):
             _write_resources(container, missing, {}, outcome)
 
@@ -79,7 +79,9 @@ def is_routed(spec: Json, request: PodRequest, context: Context) -> bool:
         limits = container.limits
         if amount_of(limits.get(names.SLOT)) != (1 if settings.uses_own_plugin else None):
             return False
-        charged = quota.covers(limits.get(names.TOTAL_MEMORY), gpu.share, offers_mig=settings.offers_mig)
+        charged = quota.covers(
+            limits.get(names.TOTAL_MEMORY), gpu.share, offers_mig=settings.offers_mig, phase=gpu.phase
+        )
         if not charged or _needed_by_plugin(container, gpu, settings):
             return False
     return True

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from gpuslice.core import names
 from gpuslice.core.cluster_view import CardSize
-from gpuslice.core.pods import Phase
+from gpuslice.core.pods import Phase, peak
 from gpuslice.core.quantity import MIB, quantity_or_none
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest, Share
 from webhook.context import Context
+from webhook.mutation.overlap import Need, overlapped_mib
 
 OWN_RESOURCES = (names.SLOT, names.TOTAL_MEMORY)
 
@@ -42,38 +43,73 @@ def instance_charge_mib(share: Share, sizes: Collection[CardSize], assumed_mib: 
     return max(instances) if len(instances) == len(enough) else min(instances, default=0)
 
 
-def charges_mib(spec: Json, request: PodRequest, context: Context) -> dict[Share, int]:
-    """The quota charge of each container, by its share."""
-    settings, shares = context.settings, [container.share for container in request.containers]
+def charges_mib(spec: Json, request: PodRequest, context: Context) -> list[int]:
+    """The quota charge of each GPU container. The allocator lets the pod hold no more than Kubernetes' sum of them."""
+    shares = [container.share for container in request.containers]
     card_mib = largest_card_mib(spec, request, context) if any(map(depends_on_card, shares)) else 0
-    charges = {share: charge_mib(share, card_mib) for share in shares}
-    if not settings.offers_mig or request.selector.mig is False:
+    on_cards = charges = [charge_mib(share, card_mib) for share in shares]
+    if context.settings.offers_mig and request.selector.mig is not False:
+        charges = _with_instances(spec, request, on_cards, context)
+    if len(shares) == 1 or all(container.phase is not Phase.INIT for container in request.containers):
         return charges
+
+    each = zip(request.containers, on_cards, strict=True)
+    needs = [Need(c.phase, c.share.cards, mib // c.share.cards, c.share.cores) for c, mib in each]
+    usual = _raised_to(overlapped_mib(needs), request, charges)
+    # Beside MIG instances, which no two containers share, the overlap may be possible on no node.
+    charged, never_fits = _charged(request, usual), context.cluster.never_fits
+    if never_fits(charged) and not never_fits(replace(charged, most_mib=None)):
+        return _raised_to(sum(charges), request, charges)
+    return usual
+
+
+def _raised_to(total_mib: int, request: PodRequest, charges: list[int]) -> list[int]:
+    """Charges that Kubernetes adds up to at least `total_mib`. The largest init container bears the difference."""
+    if total_mib <= _sum_mib(request, charges):
+        return charges
+    phases = [container.phase for container in request.containers]
+    bearer = max((number for number, phase in enumerate(phases) if phase is Phase.INIT), key=charges.__getitem__)
+    beside = sum(charges[number] for number in range(bearer) if phases[number] is Phase.SIDECAR)
+    return [*charges[:bearer], total_mib - beside, *charges[bearer + 1 :]]
+
+
+def _sum_mib(request: PodRequest, charges: list[int]) -> int:
+    return peak(zip((container.phase for container in request.containers), charges, strict=True))
+
+
+def _with_instances(spec: Json, request: PodRequest, on_cards: list[int], context: Context) -> list[int]:
+    """Raises each container's charge to the MIG instance that it may get."""
+    shares = [container.share for container in request.containers]
     sizes = context.cluster.card_sizes(spec, request)
-    instances = {share: instance_charge_mib(share, sizes, settings.assumed_card_mib) for share in shares}
+    instances = {share: instance_charge_mib(share, sizes, context.settings.assumed_card_mib) for share in shares}
     if any(container.phase is Phase.INIT for container in request.containers):
         # An init container passes its instance on, so whichever needs the larger one decides for both.
         instances = {share: mib and max(instances.values()) for share, mib in instances.items()}
         # A container with several cards can take no instance, so the pod holds those cards beside one.
-        beside = sum(charges[share] for share in shares if share.cards > 1)
+        beside = sum(mib for share, mib in zip(shares, on_cards, strict=True) if share.cards > 1)
         largest_shared = max((size.memory_mib for size in sizes if not size.mig), default=0)
         instances |= {s: mib + beside for s, mib in instances.items() if mib and (s.memory_mib or 1) > largest_shared}
-    return {share: max(mib, instances[share]) for share, mib in charges.items()}
+    return [max(mib, instances[share]) for share, mib in zip(shares, on_cards, strict=True)]
 
 
 def as_charged(spec: Json, request: PodRequest, context: Context) -> PodRequest:
-    """A template's request as its pods will have it, since the charge decides which MIG instances they may get."""
-    charges = charges_mib(spec, request, context)
-    charged = {share: replace(share, charged_mib=mib // share.cards) for share, mib in charges.items()}
-    return replace(request, containers=tuple(replace(c, share=charged[c.share]) for c in request.containers))
+    """A template's request as its pods will have it, since the charge decides which cards they may get."""
+    return _charged(request, charges_mib(spec, request, context))
 
 
-def covers(written: object, share: Share, *, offers_mig: bool = False) -> bool:
-    """Whether the charge written on a container covers the most that the allocator can grant it."""
+def _charged(request: PodRequest, charges: list[int]) -> PodRequest:
+    each = zip(request.containers, charges, strict=True)
+    containers = tuple(replace(c, share=replace(c.share, charged_mib=mib // c.share.cards)) for c, mib in each)
+    return replace(request, containers=containers, most_mib=_sum_mib(request, charges))
+
+
+def covers(written: object, share: Share, *, offers_mig: bool = False, phase: Phase = Phase.APP) -> bool:
+    """Whether the charge written on a container could be the one that `charges_mib` gave it."""
     amount = amount_of(written)
     least = share.cards * (share.memory_mib or 1) * MIB
-    # Cards may have come or gone since the charge was made, and no percentage or instance is granted beyond it.
-    return amount is not None and (amount >= least if offers_mig or depends_on_card(share) else amount == least)
+    # Cards may have come or gone since the charge was made, and the allocator keeps the pod within it.
+    may_be_more = offers_mig or depends_on_card(share) or phase is not Phase.APP
+    return amount is not None and (amount >= least if may_be_more else amount == least)
 
 
 def amount_of(written: object) -> int | None:
