@@ -14,6 +14,7 @@ from gpuslice.core.errors import GpusliceError
 _COMMANDS = {
     "check": "check",
     "status": "status",
+    "top": "top.command",
     "explain": "explain.command",
     "doctor": "doctor.command",
     "verify": "verify.command",
@@ -24,7 +25,16 @@ _COMMANDS = {
     "device-plugin": "device_plugin",
 }
 # kubectl takes these before the command's name too, so people write them there.
-_SHARED_OPTIONS = ("--kubeconfig", "--context", "--namespace", "--output", "--release", "-n", "-o")
+_SHARED_OPTIONS = (
+    "--kubeconfig",
+    "--context",
+    "--namespace",
+    "--output",
+    "--release",
+    "--install-namespace",
+    "-n",
+    "-o",
+)
 
 
 def command_first(arguments: list[str]) -> list[str]:

@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from allocator.query.listing import load_ledger
-from gpuslice.cli.inspection.cards import node_reports, waiting_reports
-from gpuslice.cli.inspection.installs import find_install, read_settings
-from gpuslice.cli.inspection.invocation import Format, Output, Release, on_cluster
+from gpuslice.cli.inspection.cards import visible_nodes, visible_waiting
+from gpuslice.cli.inspection.invocation import Format, InstallNamespaceInFull, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, Piece, duration, print_json, seconds_since, styled
+from gpuslice.cli.inspection.visible import read_visible
 from gpuslice.cli.options import Context, Kubeconfig
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.rawjson import Json
@@ -27,29 +26,38 @@ def status(
     output: Output = Format.TEXT,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
+    install_namespace: InstallNamespaceInFull = None,
 ) -> None:
-    """Show every card with its tenants, and the pods that wait."""
+    """Show every card with its tenants, and the pods that wait. A tenant sees their own namespace."""
 
-    async def look(kube: Kube) -> Json:
-        install = await find_install(kube, release)
-        ledger, unbound = await load_ledger(kube, await read_settings(kube, install))
-        return {
-            "release": install.name,
-            "namespace": install.namespace,
-            "nodes": node_reports(ledger, namespace),
-            "waiting": list(waiting_reports(ledger, unbound, namespace)),
-        }
+    async def look(kube: Kube) -> tuple[Json, str | None]:
+        cluster = await read_visible(kube, release, install_namespace, shown=namespace, own=namespace)
+        report = {**cluster.about(), "nodes": visible_nodes(cluster), "waiting": visible_waiting(cluster)}
+        return report, cluster.namespace
 
-    report = on_cluster(kubeconfig, context, look)
+    report, shown = on_cluster(kubeconfig, context, look)
     if output is Format.JSON:
         print_json(report)
         return
     page = Page()
     for node in report["nodes"]:
-        _show_node(page, node)
+        (_show_shares if report["limited"] else _show_node)(page, node)
         page.line()
     _show_waiting(page, report["waiting"])
-    page.line(_totals(report, namespace))
+    page.line(_totals(report, shown))
+    for note in report["notes"]:
+        page.paragraph(note)
+
+
+def _show_shares(page: Page, node: Json) -> None:
+    """Shows the node to a user who may not know how full its cards are."""
+    page.line(styled(node["name"], "bold"))
+    for card in node["cards"]:
+        known = [] if card["index"] is None else [str(card["index"]), f"{card['memoryMiB']} MiB", card["model"]]
+        page.table([[*known, styled(card["uuid"], "dim")]], "  ")
+        if card["healthy"] is False:
+            page.paragraph(card["reason"] or "no reason is given", styled("     unhealthy: ", "red"))
+        _show_tenants(page, card["tenants"])
 
 
 def _show_node(page: Page, node: Json) -> None:
@@ -127,6 +135,9 @@ def _show_waiting(page: Page, waiting: list[Json]) -> None:
 def _totals(report: Json, namespace: str | None) -> str:
     cards = [card for node in report["nodes"] for card in node["cards"]]
     waiting = f"{counted(len(report['waiting']), 'pod')} waiting" + (f" in {namespace}" if namespace else "")
+    if report["limited"]:
+        held = sum(tenant["memoryMiB"] for card in cards for tenant in card["tenants"])
+        return f"{held} MiB granted on {counted(len(cards), 'card')}, {waiting}."
     if not cards:
         return f"No node offers a card; `gpuslice doctor` says why. {waiting}."
     granted, size = sum(card["grantedMiB"] for card in cards), sum(card["memoryMiB"] for card in cards)

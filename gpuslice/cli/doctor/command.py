@@ -41,6 +41,10 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "other systems": [check_old_systems],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}
+_FOR_TENANTS = (
+    "doctor reads the whole cluster, so ask an operator to run it. "
+    "`gpuslice status`, `gpuslice top` and `gpuslice explain POD` work within your own namespace"
+)
 # What each node enforces, by its name.
 Enforced: TypeAlias = dict[str, tuple[str, ...]]
 
@@ -70,7 +74,7 @@ def doctor(
         results = await asyncio.gather(*(_run(check, survey) for check in _CHECKS))
         return survey.install, results, what_nodes_enforce(survey)
 
-    install, results, enforced = on_cluster(kubeconfig, context, examine)
+    install, results, enforced = on_cluster(kubeconfig, context, examine, _FOR_TENANTS)
     if output is Format.JSON:
         print_json({**_as_json(install, results), "enforces": enforced})
     else:

@@ -9,9 +9,11 @@ from allocator.scheduling.placer import Placer
 from allocator.state.demand import demand_of
 from allocator.state.info import CORDON, PodInfo
 from allocator.state.ledger import Ledger
+from allocator.state.node_state import NodeState
 from allocator.state.room import NO_ROOM, CardRoom
 from gpuslice.cli.inspection.lost_cards import lost_cards
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
+from gpuslice.cli.inspection.visible import VisibleCluster
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant
 from gpuslice.core.confinement import confined
@@ -31,10 +33,7 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
     for name, node in sorted(ledger.nodes.items()):
         # A node that has been deleted has no room, and may still have pods.
         info, room = node.info, ledger.rooms.get(name, NO_ROOM)
-        tenants: dict[str, list[Json]] = {}
-        for pod in sorted(node.tenants.values(), key=lambda pod: pod.key):
-            for grant in pod.grants if namespace in (None, pod.namespace) else ():
-                tenants.setdefault(grant.uuid, []).append(_tenant(pod, grant))
+        tenants = _tenants_by_card(node, namespace)
         if info.offer is None and not info.problem and not tenants:
             continue
         cards = [
@@ -63,8 +62,42 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
     return reports
 
 
-def waiting_reports(ledger: Ledger, unbound: list[Pod], namespace: str | None) -> Iterator[Json]:
-    """Yields each Pending GPU pod with the reason that it waits, oldest first."""
+def limited_node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
+    """As `node_reports`, from a ledger that lacks nodes or pods: only the cards that pods hold, None where unknown."""
+    unknown = dict.fromkeys(_card(Card("", 0, "", 0), CardRoom("", 0, 0), [], []))
+    reports = []
+    for name, node in sorted(ledger.nodes.items()):
+        rooms = ledger.rooms.get(name, NO_ROOM).cards
+        known = {card.uuid: (card, left) for card, left in zip(node.info.cards, rooms, strict=True)}
+        cards = []
+        for uuid, tenants in sorted(_tenants_by_card(node, namespace).items()):
+            card = unknown | {"uuid": uuid, "tenants": tenants}
+            if uuid in known:
+                card = _card(*known[uuid], node.info.cordoned_by(known[uuid][0]), tenants)
+            cards.append(card | dict.fromkeys(("grantedMiB", "freeMiB", "grantedCores", "pods")))
+        if cards:
+            enforces = list(node.info.offer.inventory.enforces) if node.info.offer else None
+            about = {"name": name, "closed": None, "warnings": [], "enforces": enforces}
+            reports.append({**about, "cards": cards, "notOffered": [], "lost": []})
+    return reports
+
+
+def visible_nodes(cluster: VisibleCluster) -> list[Json]:
+    return (limited_node_reports if cluster.limited else node_reports)(cluster.ledger, cluster.namespace)
+
+
+def visible_waiting(cluster: VisibleCluster) -> list[Json]:
+    knows = {"knows_room": cluster.has_settings and not cluster.limited, "knows_settings": cluster.has_settings}
+    return list(waiting_reports(cluster.ledger, cluster.unbound, cluster.namespace, **knows))
+
+
+def waiting_reports(
+    ledger: Ledger, unbound: list[Pod], namespace: str | None, *, knows_room: bool = True, knows_settings: bool = True
+) -> Iterator[Json]:
+    """Yields each Pending GPU pod with the reason that it waits, oldest first.
+
+    Where the ledger lacks nodes, pods or the install's settings, the reason is the one that the scheduler wrote.
+    """
     placer = Placer(ledger)
     shortfalls: dict[Hashable, str] = {}
 
@@ -76,17 +109,22 @@ def waiting_reports(ledger: Ledger, unbound: list[Pod], namespace: str | None) -
         left_alone = spec["schedulerName"] in ledger.settings.ignored_schedulers
         if left_alone or not (reading.request or reading.problems or routed):
             return ""
-        if spec["schedulerName"] not in ledger.settings.our_schedulers:
+        if not knows_settings and not routed:
+            return ""
+        if knows_settings and spec["schedulerName"] not in ledger.settings.our_schedulers:
             return f"never reached gpuslice: its scheduler is {spec['schedulerName']}"
         if gates := gates_of(pod):
             return f"held by the scheduling gate {', '.join(gates)}"
+        said = scheduler_message(pod) or "no scheduler has tried it yet"
+        if not knows_room:
+            return said
         if reading.problems or reading.request is None:
             return "; ".join(map(str, reading.problems)) or "it asks for no share of a GPU"
         constraints = orjson.dumps([spec.get(key) for key in _WHERE_A_POD_MAY_GO])
         question = (demand_of(spec, reading.request, ledger.settings), constraints)
         if question not in shortfalls:
             shortfalls[question] = preview(ledger, placer, spec, reading.request, 1, {}).shortfall
-        return shortfalls[question] or f"a card has room; {scheduler_message(pod) or 'no scheduler has tried it yet'}"
+        return shortfalls[question] or f"a card has room; {said}"
 
     for pod in sorted(unbound, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
         metadata = pod["metadata"]
@@ -123,6 +161,14 @@ def _card(card: Card, left: CardRoom, cordoned_by: list[str], tenants: list[Json
         "cordonedBy": cordoned_by,
         "tenants": tenants,
     }
+
+
+def _tenants_by_card(node: NodeState, namespace: str | None) -> dict[str, list[Json]]:
+    tenants: dict[str, list[Json]] = {}
+    for pod in sorted(node.tenants.values(), key=lambda pod: pod.key):
+        for grant in pod.grants if namespace in (None, pod.namespace) else ():
+            tenants.setdefault(grant.uuid, []).append(_tenant(pod, grant))
+    return tenants
 
 
 def _tenant(pod: PodInfo, grant: Grant) -> Json:

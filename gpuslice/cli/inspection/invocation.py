@@ -1,6 +1,7 @@
 """Shared options and the API connection for the commands that inspect a cluster."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
 from typing import Annotated, TypeVar
@@ -12,6 +13,8 @@ from gpuslice.kube.client import Kube, connect
 from gpuslice.kube.errors import Refused, Throttled
 
 T = TypeVar("T")
+# The part of the API server's 403 that says who lacks which permission.
+_LACKS_PERMISSION = re.compile(r'User ".*?" cannot .*?(?: at the cluster scope| in the namespace "[^"]*")')
 
 
 class Format(StrEnum):
@@ -27,9 +30,26 @@ InstallNamespace = Annotated[
     str | None,
     typer.Option("--namespace", "-n", metavar="NAME", help="The namespace of the install. Default: look in all."),
 ]
+# For the commands whose -n chooses pods.
+InstallNamespaceInFull = Annotated[
+    str | None,
+    typer.Option(
+        "--install-namespace",
+        metavar="NAME",
+        envvar="GPUSLICE_INSTALL_NAMESPACE",
+        help="The namespace of the install, for a user who may not look for it.",
+    ),
+]
 
 
-def on_cluster(kubeconfig: str | None, context: str | None, work: Callable[[Kube], Awaitable[T]]) -> T:
+def on_cluster(
+    kubeconfig: str | None,
+    context: str | None,
+    work: Callable[[Kube], Awaitable[T]],
+    if_forbidden: str = "check --context and -n, or ask for that permission",
+) -> T:
+    """Runs `work` on a connection. `if_forbidden` is the advice for a user who lacks a permission that it needs."""
+
     async def connected() -> T:
         async with connect(kubeconfig, context) as kube:
             return await work(kube)
@@ -37,8 +57,11 @@ def on_cluster(kubeconfig: str | None, context: str | None, work: Callable[[Kube
     try:
         return asyncio.run(connected())
     except GpusliceError as error:
+        message = str(error)
+        if isinstance(error, Refused) and (lack := _LACKS_PERMISSION.search(message)):
+            message = f"permission denied: {lack[0]}; {if_forbidden}"
         # The API server's messages repeat what users wrote.
-        raise GpusliceError("\n".join(map(printable, str(error).split("\n")))) from None
+        raise GpusliceError("\n".join(map(printable, message.split("\n")))) from None
 
 
 async def unless_refused(request: Awaitable[T], default: T) -> T:

@@ -62,17 +62,44 @@ class Page:
                 cell.pad_right(width + 2 - cell.cell_len)
         return [Text.assemble(*row) for row in cells]
 
+    def named(self, names: Sequence[Piece], rows: Sequence[Text]) -> list[list[Text]]:
+        """Each row's lines, with its name first. On a terminal, a name that would wrap its row has its own line."""
+        leads = [self._text(name) for name in names]
+        widths = [lead.cell_len + 2 for lead in leads]
+        room = self._console.width - max(len(row.plain.rstrip()) for row in rows)
+        width = max((w for w in widths if w <= room or not self._console.is_terminal), default=2)
+        return [
+            [lead + " " * (width - lead.cell_len) + row] if wide <= width else [lead, Text(" " * width) + row]
+            for lead, wide, row in zip(leads, widths, rows, strict=True)
+        ]
+
     def bar(self, used: int, total: int, style: str, width: int = 20) -> Text:
         """Draws a usage bar that is empty only when nothing is used, and full only when nothing is left."""
-        filled = width if used >= total else min(width - 1, max(int(used > 0), round(width * used / total)))
-        full, empty = "█░" if self._console.encoding.startswith("utf") else "#."
+        filled, (full, _, empty) = _filled(used, total, width), self.shades
         return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
+
+    def use_bar(self, used: int, granted: int, size: int, width: int, *, free: bool = True) -> Text:
+        """Draws use over the grant, and that over `size`. Without `free`, what neither reaches is left blank."""
+        total, (full, half, empty) = max(used, granted, size, 1), self.shades
+        of_use, of_grant = _filled(used, total, width), _filled(granted, total, width)
+        rest = (empty if free and size else " ") * (width - max(of_use, of_grant))
+        colour = "yellow" if used > granted > 0 else "green"
+        return Text.assemble((full * of_use, colour), (half * (of_grant - of_use), "cyan"), (rest, "dim"))
+
+    @property
+    def shades(self) -> tuple[str, str, str]:
+        """The characters of bars, from full to empty. They differ without colour too."""
+        return ("█", "▒", "░") if self._console.encoding.startswith("utf") else ("#", "=", ".")
 
     def _text(self, piece: Piece) -> Text:
         text = Text(printable(piece)) if isinstance(piece, str) else piece.copy()
         encoding = self._console.encoding
         text.plain = text.plain.encode(encoding, "replace").decode(encoding)
         return text
+
+
+def _filled(used: int, total: int, width: int) -> int:
+    return width if used >= total else min(width - 1, max(int(used > 0), round(width * used / total)))
 
 
 def sentence(text: str) -> str:

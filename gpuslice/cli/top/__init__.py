@@ -1,0 +1,1 @@
+"""`gpuslice top`: what is granted against what is used."""
