@@ -8,6 +8,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.usage import USAGE_PATH, UsageReport
 
 
 def status_app(
@@ -55,7 +56,14 @@ async def listening(
         await runner.cleanup()
 
 
-def serving_status(host: str, port: int, why_unready: Callable[[], str | None]) -> AbstractAsyncContextManager[None]:
-    """Opens the device plugin's status port."""
+def serving_status(
+    host: str, port: int, why_unready: Callable[[], str | None], usage: Callable[[], UsageReport] = UsageReport
+) -> AbstractAsyncContextManager[None]:
+    """Opens the device plugin's status port, which also answers /usage."""
+
+    async def report(_: web.Request) -> web.Response:
+        return web.Response(body=usage().encode(), content_type="application/json")
+
     app = status_app(why_unready)
+    app.router.add_get(USAGE_PATH, report)
     return listening(app, host, port, in_flight_seconds=1, backlog=128, advice="; change --status-port")

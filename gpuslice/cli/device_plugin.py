@@ -26,7 +26,7 @@ def device_plugin(
     ),
     host_root: Annotated[Path, typer.Option(help="Where the node's / is mounted.")] = Path("/"),
     listen_host: Annotated[str, typer.Option(help="Address of the status port.")] = "0.0.0.0",
-    status_port: Annotated[int, typer.Option(min=0, max=65535, help="/healthz, /readyz and /metrics.")] = 9402,
+    status_port: Annotated[int, typer.Option(min=0, max=65535, help="Probes, /metrics and /usage.")] = 9402,
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Report this node's cards, and give each container the ones chosen for it."""
@@ -48,7 +48,7 @@ def device_plugin(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with connect(kubeconfig) as kube:
             plugin = Plugin(kube, settings, node_name, kubelet, host_root)
-            async with serving_status(listen_host, status_port, plugin.why_unready):
+            async with serving_status(listen_host, status_port, plugin.why_unready, plugin.usage):
                 await plugin.run(stop)
 
     asyncio.run(run())

@@ -22,6 +22,8 @@ USE_UUIDS = PREFIX + "use-uuids"
 AVOID_UUIDS = PREFIX + "avoid-uuids"
 POLICY = PREFIX + "policy"
 MIG = PREFIX + "mig"
+# The label by which a namespace asks that its idle pods be evicted.
+EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
 # The label on a pod of `gpuslice verify`.
 VERIFY = PREFIX + "verify"
 # The label on a sandbox's node that runs no container.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpuslice.core.inventory import Inventory
 from gpuslice.core.settings.install import Settings
+from gpuslice.core.usage import UsageReport
 from gpuslice.deviceplugin.allocate.handler import AllocateHandler
 from gpuslice.deviceplugin.delivery.driver import NVML
 from gpuslice.deviceplugin.delivery.methods import NodeSetup, node_warnings, why_no_card
@@ -26,7 +27,9 @@ from gpuslice.deviceplugin.kubelet.slots import slot_count
 from gpuslice.deviceplugin.pods import NodePods
 from gpuslice.deviceplugin.publisher import Publisher
 from gpuslice.deviceplugin.service import PluginService
+from gpuslice.deviceplugin.usage.meter import Meter
 from gpuslice.deviceplugin.usage.outside import OutsideUse
+from gpuslice.deviceplugin.usage.reclaimer import Reclaimer
 from gpuslice.deviceplugin.usage.reporter import Reporter
 from gpuslice.kube.client import Kube
 
@@ -48,6 +51,8 @@ class Plugin:
         self._pods = NodePods(kube, node_name)
         self._publisher = Publisher(kube, node_name)
         self._reporter = Reporter(kube, lambda: self._publisher.subject, settings.plugin.overuse)
+        self._meter = Meter(settings.plugin.idle)
+        self._reclaimer = Reclaimer(kube, settings.plugin.idle)
         self._tracker = CardTracker(settings.plugin)
         self._outside_use = OutsideUse(settings)
         self._slices = ResourceSlices(kube, node_name)
@@ -83,18 +88,22 @@ class Plugin:
         self._announced = self._announced or self._publisher.up_to_date
         return None if self._announced else "the node's inventory is not written yet"
 
+    def usage(self) -> UsageReport:
+        return self._meter.history.report()
+
     async def run(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set and the node has drained. Sets `stop` itself if the driver changes."""
         # Registration waits for neither NVML nor the API server: after a reboot, kubelet would not.
         self._service.offer_at_least(slot_count(0, 0, self._checkpoint()[0]))
         reflectors = (self._pods.reflector, self._publisher.reflector)
         parts = (self._service, *reflectors, self._publisher, self._reporter, self._slices, self._enforcer)
-        jobs = [part.run() for part in parts]
+        jobs = [part.run() for part in (*parts, self._reclaimer)]
         tasks = [asyncio.create_task(job) for job in (*jobs, self._watch(stop), self._drain(stop))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
+            self._meter.stop()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -118,8 +127,16 @@ class Plugin:
             self._publish()
             self._reporter.cards(self._inventory, survey)
             if self._pods.reflector.synced.is_set():
-                self._reporter.usage(self._inventory, survey, self._pods.watched.values())
+                self._account(survey)
             await asyncio.sleep(self._settings.plugin.probe_seconds)
+
+    def _account(self, survey: NodeProbe) -> None:
+        pods = self._pods.watched.values()
+        usage = self._reporter.usage(self._inventory, survey, pods)
+        self._meter.update(self._inventory, survey, usage.containers, pods)
+        # While the watch is down, what is known of a pod may be out of date.
+        if self._pods.current() is not None:
+            self._reclaimer.notice(tenant.idle for tenant in self._meter.history.tenants.values() if tenant.idle)
 
     def _has_listed(self) -> bool:
         return self._pods.reflector.synced.is_set() and bool(self._publisher.runtime) and self._slices.settled

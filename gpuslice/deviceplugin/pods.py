@@ -8,11 +8,13 @@ from gpuslice.core.allocation import Allocation, Grant, allocation_of
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.objects import Object
-from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror
+from gpuslice.core.pods import containers_of, controller_of, is_finished, is_unbacked_mirror
 from gpuslice.core.rawjson import mapping, sequence
 from gpuslice.deviceplugin.metrics import UNREADABLE
 from gpuslice.kube.client import Kube
+from gpuslice.kube.errors import Conflict, NotFound
 from gpuslice.kube.events import Subject
+from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import PODS
 from gpuslice.kube.reflector import Reflector
 
@@ -44,6 +46,10 @@ class Pod:
     runtime_class: str = ""
     # Those that any of its containers has a limit above zero for.
     resources: frozenset[str] = frozenset()
+    # Its phase is Running, so its init containers are done.
+    running: bool = False
+    # Such as `StatefulSet notebook`, if it has one.
+    controller: str = ""
 
     @classmethod
     def read(cls, pod: Object) -> "Pod":
@@ -71,6 +77,8 @@ class Pod:
             terminating="deletionTimestamp" in metadata,
             runtime_class=spec.get("runtimeClassName") or "",
             resources=frozenset(name for c in containers_of(spec) for name, n in c.limits.items() if str(n) != "0"),
+            running=status.get("phase") == "Running",
+            controller=f"{owner['kind']} {owner['name']}"[:320] if (owner := controller_of(pod)) else "",
             record=record,
             record_problem=problem,
             held=held,
@@ -89,6 +97,15 @@ class Pod:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+async def evict(kube: Kube, pod: Pod) -> bool:
+    """Evicts this pod, and no later one of its name. Returns False if it has gone already. Raises KubeError."""
+    try:
+        await request_eviction(kube, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
+    except (NotFound, Conflict):
+        return False
+    return True
 
 
 class NodePods:

@@ -1,4 +1,4 @@
-"""Records Events on pods, nodes and our Deployment. Nothing depends on them, so a failure is only logged."""
+"""Records Events on pods, nodes and our Deployment. A failure is only logged."""
 
 import logging
 from datetime import UTC, datetime
@@ -22,7 +22,8 @@ class Subject(NamedTuple):
 
 async def record_event(
     kube: Kube, subject: Subject, reason: str, message: str, *, component: str, warning: bool = False
-) -> None:
+) -> bool:
+    """Returns whether the Event was written."""
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     version = "apps/v1" if subject.kind == "Deployment" else "v1"
     event = {
@@ -42,3 +43,5 @@ async def record_event(
         await kube.create(object_path("v1", "events", namespace=subject.namespace or "default"), event)
     except KubeError as error:
         log.warning("could not record the event %s on %s: %s", reason, subject.name, error)
+        return False
+    return True

@@ -5,7 +5,7 @@ narrowed by debt and widened by credit. Debt also covers work that outlasts a wi
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -115,9 +115,9 @@ def decide(
 def _charged(books: Books, shares: Mapping[str, Share], samples: Sequence[Sample], now: float) -> Books:
     """Enters the samples that make sense, and keeps accounts only for `shares` and the others."""
     since = max(books.seen, now - STALE_SECONDS)
-    sound = [s for s in samples if 0 <= s.percent <= 100 and since < s.time <= now + _CLOCK_SLACK_SECONDS]
+    sound = sound_samples(samples, since, now)
     seen = max((sample.time for sample in sound), default=since)
-    use = _use(shares, sound)
+    use = use_by(lambda pid: next((name for name, share in shares.items() if pid in share.pids), _OTHERS), sound)
     accounts = {}
     for name in (*shares, _OTHERS):
         account, used = books.accounts.get(name, Account()), use.get(name, 0)
@@ -130,14 +130,19 @@ def _charged(books: Books, shares: Mapping[str, Share], samples: Sequence[Sample
     return Books(now, seen, now if sound or not samples else books.trusted, idle, books.turn, accounts)
 
 
-def _use(shares: Mapping[str, Share], samples: Sequence[Sample]) -> dict[str, float]:
-    """Each account's part of the sampled time. Together they are at most 1."""
+def sound_samples(samples: Sequence[Sample], since: float, now: float) -> list[Sample]:
+    """Those whose time and percentage make sense."""
+    return [s for s in samples if 0 <= s.percent <= 100 and since < s.time <= now + _CLOCK_SLACK_SECONDS]
+
+
+def use_by(owner_of: Callable[[int], str], samples: Sequence[Sample]) -> dict[str, float]:
+    """Each owner's part of the sampled time. Together they are at most 1."""
     by_pid: dict[int, list[int]] = {}
     for sample in samples:
         by_pid.setdefault(sample.pid, []).append(sample.percent)
     percents: dict[str, float] = {}
     for pid, readings in by_pid.items():
-        owner = next((name for name, share in shares.items() if pid in share.pids), _OTHERS)
+        owner = owner_of(pid)
         percents[owner] = percents.get(owner, 0) + fmean(readings)
     whole = max(sum(percents.values()), 100)
     return {name: percent / whole for name, percent in percents.items()}

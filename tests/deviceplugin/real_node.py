@@ -8,6 +8,7 @@ from gpuslice.core import names
 from gpuslice.core.allocation import allocation_of
 from gpuslice.core.inventory import Inventory
 from gpuslice.core.rawjson import annotations_of
+from gpuslice.core.usage import USAGE_PATH, UsageReport
 from gpuslice.deviceplugin import selfcheck
 from gpuslice.kube.paths import node_path, pod_path
 from gpuslice.sandbox.api import Api
@@ -23,6 +24,7 @@ PLUGIN = {
     "xidRecoverySeconds": 2,
     "overuse": {"evict": True, "graceSeconds": 2},
     "outsideUse": {"seconds": 1},
+    "idle": {"evict": True, "graceSeconds": 2},
 }
 
 PRINT = f"echo ${names.GPUS_ENV} ${names.MEMORY_ENV} $(ls /dev/nvidia[0-9]* 2>/dev/null)"
@@ -125,6 +127,9 @@ class RealNode:
         families = text_string_to_metric_families(self.inside.http_get(PLUGIN_STATUS_PORT, "/metrics"))
         samples = (sample for family in families for sample in family.samples)
         return next((s.value for s in samples if s.name == name and labels.items() <= s.labels.items()), None)
+
+    def usage(self):
+        return UsageReport.decode(self.inside.http_get(PLUGIN_STATUS_PORT, USAGE_PATH))
 
     def container_id(self, pod):
         return self.cluster.wait_running(pod)["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]

@@ -12,6 +12,7 @@ from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.quantity import MIB
 from gpuslice.deviceplugin.kubelet.checkpoint import FILE_NAME, read_checkpoint
 from gpuslice.kube.paths import node_path, pod_path
+from gpuslice.sandbox.kubelet import images
 from gpuslice.sandbox.kubelet.node import PLUGIN_STATUS_PORT
 from tests.cluster import container, gpu_pod, wait_for
 from tests.deviceplugin.real_node import (
@@ -198,6 +199,63 @@ def test_overuse_is_measured_reported_and_evicted(node):
     assert "deletionTimestamp" not in node.cluster.pod("modest")["metadata"]
     assert not [event for event in node.cluster.events("modest") if event["reason"].startswith("Gpu")]
     wait_for(lambda: node.metric("gpuslice_container_memory_used_bytes", pod="greedy") is None, "its series to go")
+
+
+def test_of_the_pods_that_work_idle_and_cannot_be_measured_only_the_idle_one_is_evicted(node):
+    card, unsampled = node.uuids[:2]
+    with node.nvml.change() as cards:
+        cards[1].samples_error = pynvml.NVML_ERROR_NOT_SUPPORTED
+    wait_for(lambda: f"card {unsampled} is unknown: Not Supported" in node.inside.plugin.log(), "the plugin to say so")
+    command = ["python3", "-c", (Path(__file__).parent / "enforcement/launcher.py").read_text()]
+    limits = {"nvidia.com/gpumem": 500, "nvidia.com/gpucores": 30}
+    main = container("main", limits, image=images.GPUSLICE, command=command)
+    node.cluster.create(gpu_pod("busy", containers=[main], **on_card(card)))
+    node.cluster.create_all(printing_pod(name, 1000, **on_card(card)) for name in ("idle", "video"))
+    node.cluster.create(printing_pod("unknown", 1000, **on_card(unsampled)))
+    uids = {name: node.cluster.wait_running(name)["metadata"]["uid"] for name in ("busy", "idle", "video", "unknown")}
+
+    def ask(value):
+        node.cluster.api.patch("/api/v1/namespaces/default", {"metadata": {"labels": {names.EVICT_IDLE_AFTER: value}}})
+
+    with node.nvml.change() as cards:
+        cards[0].work = {node.pid("video"): 0}
+    try:
+        wait_for(lambda: (node.metric("gpuslice_container_compute_seconds_total", pod="busy") or 0) > 1, "work", 90)
+        wait_for(lambda: (node.metric("gpuslice_pod_idle_seconds", pod="idle") or 0) > 2, "idleness")
+        report = node.usage()
+        busy, idle, video, unknown = (report.pods[uid] for uid in uids.values())
+        share = busy.containers["main"][card]
+        assert 0 < share.cores <= min(share.peak_cores, report.cards[card].cores)
+        assert share.memory_bytes == share.peak_memory_bytes >= 300 * MIB
+        assert (busy.idle_seconds, video.idle_seconds, unknown.idle_seconds) == (0, 0, None)
+        assert (idle.containers["main"][card].cores, unknown.containers["main"][unsampled].cores) == (0, None)
+        assert node.metric("gpuslice_container_cores_granted", pod="busy", uuid=card) == 30
+        assert node.metric("gpuslice_container_cores_used", pod="busy") > 0
+        assert node.metric("gpuslice_gpu_cores_used", uuid=card) > 0
+        assert node.metric("gpuslice_pod_idle", pod="idle") == 0
+        for name in ("container_cores_used", "container_compute_seconds_total", "pod_idle_seconds", "pod_idle"):
+            assert node.metric(f"gpuslice_{name}", pod="unknown") is None
+
+        ask("5s")
+        assert "it is evicted in 2s" in node.wait_event("idle", "GpuIdle")
+        assert f"holds 1000 MiB of card {card}" in node.wait_event("idle", "GpuIdleEviction")
+        assert node.metric("gpuslice_idle_evictions_total") == 1
+    finally:
+        ask(None)
+        with node.nvml.change() as cards:
+            cards[0].work, cards[1].samples_error = {}, 0
+    for name in ("busy", "video", "unknown"):
+        assert not [event for event in node.cluster.events(name) if event["reason"].startswith("Gpu")]
+
+    # Work that no process accounts for could be any pod's.
+    with node.nvml.change() as cards:
+        cards[1].work = {0: 60}
+    try:
+        wait_for(lambda: (node.usage().cards[unsampled].cores or 0) > 0, "the card to be seen busy")
+        assert node.usage().pods[uids["unknown"]].idle_seconds is None
+    finally:
+        with node.nvml.change() as cards:
+            cards[1].work = {}
 
 
 def test_lasting_outside_use_is_taken_off_a_cards_room_and_given_back(node):

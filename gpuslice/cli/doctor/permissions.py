@@ -60,7 +60,9 @@ def plugin_permissions(settings: Settings) -> Iterator[Permission]:
     yield from _each("create", "events")
     yield from _each("get", "runtimeclasses.node.k8s.io")
     yield from _each("list watch", "resourceslices.resource.k8s.io")
-    if settings.plugin.overuse.evict:
+    if settings.plugin.idle.enabled:
+        yield from _each("get", "namespaces")
+    if settings.plugin.overuse.evict or settings.plugin.idle.evict:
         yield from _each("create", "pods/eviction")
 
 

@@ -26,6 +26,24 @@ class OutsideUseSettings(Section):
     seconds: float = Field(default=30, ge=0, le=3600)
 
 
+class IdleSettings(Section):
+    """What happens to a pod that holds a share and does not compute."""
+
+    enabled: bool = True
+    # How long that must last before the pod gets an Event.
+    seconds: float = Field(default=3600, ge=1, allow_inf_nan=False)
+    # Lets a namespace ask, by a label, for its idle pods to be evicted.
+    evict: bool = False
+    # The least time between a pod's last warning and its eviction.
+    grace_seconds: float = Field(default=600, ge=1, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.evict and not self.enabled:
+            raise ValueError("evict: it needs plugin.idle.enabled; set that to true, or remove this key")
+        return self
+
+
 class PluginSettings(Section):
     pass_cards_by: Literal["auto", "direct", "envvar", "volume-mounts", "cdi"] = "auto"
     # Where the node keeps NVIDIA's driver, if not in one of the usual places.
@@ -42,6 +60,7 @@ class PluginSettings(Section):
     fallback_memory_mib: int | None = Field(default=None, ge=1, le=2**24)
     overuse: OveruseSettings = OveruseSettings()
     outside_use: OutsideUseSettings = OutsideUseSettings()
+    idle: IdleSettings = IdleSettings()
     # The parts of its share that a container is held to.
     enforce: tuple[Literal["memory", "compute"], ...] = ()
     # With `compute`, holds a container to its cores even while the rest of the card is idle.

@@ -22,10 +22,7 @@ class Utilization:
     def since(self, time: float) -> list[Sample]:
         """The samples after `time`, in seconds of the wall clock. An idle card has none."""
         try:
-            if not self._open:
-                pynvml.nvmlInit()
-                self._open = True
-            card = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            card = self._card()
             try:
                 samples = pynvml.nvmlDeviceGetProcessUtilization(card, round(time * 1e6))
             except pynvml.NVMLError as error:
@@ -40,6 +37,20 @@ class Utilization:
             raise NvmlError(str(error).rstrip(".")) from None
         # Some drivers pad the list with empty entries.
         return [Sample(sample.pid, sample.timeStamp / 1e6, sample.smUtil) for sample in samples if sample.timeStamp]
+
+    def of_card(self) -> int | None:
+        """The percentage of the last sample period in which anyone had the card, if NVML tells."""
+        try:
+            percent = int(pynvml.nvmlDeviceGetUtilizationRates(self._card()).gpu)
+        except Exception:  # as above; `since` reports what is wrong with the card
+            return None
+        return percent if percent <= 100 else None
+
+    def _card(self) -> object:
+        if not self._open:
+            pynvml.nvmlInit()
+            self._open = True
+        return pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
 
     def close(self) -> None:
         if self._open:

@@ -1,1 +1,1 @@
-"""Measures each container's GPU memory, reports those that exceed their share, and finds use by others."""
+"""Measures each container's memory and compute, reports overuse and idle shares, and finds use by others."""

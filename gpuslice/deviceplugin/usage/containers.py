@@ -63,6 +63,13 @@ def pods_by_process(
     }
 
 
+def tenants_by_cgroup(cgroups: Collection[str], pods: Collection[Pod]) -> dict[str, tuple[str, str]]:
+    """Finds the pod UID and container of those cgroups that are a pod's. A container too new to know has no name."""
+    by_uid, owners = {pod.uid: pod for pod in pods}, _owners(pods) if cgroups else {}
+    in_pods = {path: (pod.uid, "") for path in cgroups if (pod := _pod_in(path, by_uid))}
+    return in_pods | {path: owner for path in cgroups if (owner := _owner(path, owners))}
+
+
 def measure(
     processes: Mapping[str, Mapping[int, int]], pods: Collection[Pod], cgroup: Callable[[int], str] = cgroup_of
 ) -> Usage:

@@ -11,13 +11,12 @@ from gpuslice.core.quantity import MIB
 from gpuslice.core.settings.plugin import OveruseSettings
 from gpuslice.deviceplugin import metrics
 from gpuslice.deviceplugin.devices.probe import NodeProbe
-from gpuslice.deviceplugin.pods import COMPONENT, Pod
-from gpuslice.deviceplugin.usage.containers import Use, measure
+from gpuslice.deviceplugin.pods import COMPONENT, Pod, evict
+from gpuslice.deviceplugin.usage.containers import Usage, Use, measure
 from gpuslice.deviceplugin.usage.overuse import OveruseJudge, describe_outside, describe_use
 from gpuslice.kube.client import Kube
-from gpuslice.kube.errors import Conflict, KubeError, NotFound
+from gpuslice.kube.errors import KubeError
 from gpuslice.kube.events import Subject, record_event
-from gpuslice.kube.evictions import request_eviction
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Reporter:
         self._node = node
         self._judge = OveruseJudge(settings)
         self._unhealthy: set[str] = set()
-        self._events: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(_MOST_QUEUED_EVENTS)
+        self._events: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue(_MOST_QUEUED_EVENTS)
         self._evictions: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -57,7 +56,8 @@ class Reporter:
                 self._event(self._node(), "GpuRecovered", f"card {card.uuid} takes pods again", warning=False)
         self._unhealthy = {card.uuid for card in inventory.cards if not card.healthy}
 
-    def usage(self, inventory: Inventory, survey: NodeProbe, pods: Collection[Pod]) -> None:
+    def usage(self, inventory: Inventory, survey: NodeProbe, pods: Collection[Pod]) -> Usage:
+        """Reports the containers' memory use, and returns it."""
         offered = {card.uuid for card in inventory.cards}
         readings = (reading for reading in survey.readings.values() if reading.uuid in offered)
         usage = measure({r.uuid: r.processes for r in readings if r.processes is not None}, pods)
@@ -76,13 +76,13 @@ class Reporter:
             eviction = asyncio.create_task(self._evict(use))
             self._evictions.add(eviction)
             eviction.add_done_callback(self._evictions.discard)
+        return usage
 
     async def _evict(self, use: Use) -> None:
         pod = use.pod
         try:
-            await request_eviction(self._kube, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
-        except (NotFound, Conflict):
-            return
+            if not await evict(self._kube, pod):
+                return
         except KubeError as error:
             log.warning("could not evict pod %s: %s; retrying while it stays over its share", pod, error)
             return

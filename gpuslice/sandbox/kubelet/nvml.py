@@ -61,6 +61,11 @@ class StandInCard:
     hangs: bool = False
     # MiB by process ID, as the node numbers processes. ID 0 is in use and not listed, as from another PID namespace.
     processes: dict[int, int] = field(default_factory=dict)
+    # Percent of the card's time by process ID, which need not exist. With 0 it works too little to show, or on video
+    # only. ID 0 keeps the card busy and has no samples, as from another PID namespace.
+    work: dict[int, int] = field(default_factory=dict)
+    # Returned when samples are asked for. Some cards have none, and answer 3.
+    samples_error: int = 0
     # Append to raise one.
     xids: list[int] = field(default_factory=list)
     # The N of /dev/nvidiaN. By default, the card's index.
@@ -79,6 +84,8 @@ class StandInCard:
         faults = (self.error, self.memory_error, self.recovery_action, self.remap_failed, self.hangs)
         numbers = " ".join(str(-1 if value is None else int(value)) for value in (*sizes, *traits, *faults))
         yield f"card {self.uuid} {numbers} {self.model}"
+        yield f"samples {self.samples_error}"
+        yield from (f"work {pid} {percent}" for pid, percent in self.work.items())
         instances, minor = self.instances if self.mig else [], self._minor_at(index)
         for place, each in enumerate(instances):
             ids = (each.gpu_instance, each.compute_instance)

@@ -37,7 +37,13 @@ rules:
     resourceNames: [privileged]
     verbs: [use]
   {{- end }}
-  {{- if include "gpuslice.isOn" (dig "plugin" "overuse" "evict" false $settings) }}
+  {{- if include "gpuslice.isOn" (dig "plugin" "idle" "enabled" true $settings) }}
+  # To see whether an idle pod's namespace asks for its eviction.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  {{- end }}
+  {{- if or (include "gpuslice.isOn" (dig "plugin" "overuse" "evict" false $settings)) (include "gpuslice.isOn" (dig "plugin" "idle" "evict" false $settings)) }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

@@ -56,6 +56,7 @@ static bool read_card(State *s, const char *line) {
                         &c->memory_error, &c->recovery_action, &c->remap_failed, &c->hangs, c->model);
     if (fields != 14 || (s->installed && !may_use(c->minor))) return false;
     if (c->mig > 0 && !s->may_monitor) s->may_monitor = is_capable(MONITOR_MINOR);
+    c->samples_error = 0;
     s->cards++;
     return true;
 }
@@ -65,7 +66,10 @@ static void read_detail(State *s, const char *line) {
     Instance i = {.card = s->cards - 1};
     Declared p = {.card = i.card};
     Xid x = {.card = i.card};
+    Work w = {.card = i.card};
     int gpu_minor, compute_minor;
+    sscanf(line, "samples %d", &s->card[i.card].samples_error);
+    if (2 == sscanf(line, "work %u %u", &w.pid, &w.percent) && s->works < MOST_LINES) s->work[s->works++] = w;
     if (3 == sscanf(line, "process %u %u %llu", &p.gpu_instance, &p.pid, &p.bytes) && s->processes < MOST_LINES)
         s->process[s->processes++] = p;
     if (2 == sscanf(line, "xid %u %u", &x.gpu_instance, &x.code) && s->xids < MOST_LINES) s->xid[s->xids++] = x;
@@ -84,7 +88,7 @@ void load(State *s) {
     bool shown = false;
     s->init_error = DRIVER_NOT_LOADED;
     s->may_monitor = !s->installed;
-    s->cards = s->instances = s->processes = s->xids = 0;
+    s->cards = s->instances = s->processes = s->works = s->xids = 0;
     while (file && fgets(line, sizeof line, file)) {
         sscanf(line, "driver %d %d", &s->driver, &s->init_error);
         if (!strncmp(line, "card ", 5))

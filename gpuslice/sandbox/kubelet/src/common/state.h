@@ -18,6 +18,7 @@ typedef struct {
     char uuid[96], model[96];
     u64 total, reserved;
     int numa, nvlink_group, mig, compute_mode, minor, error, memory_error, recovery_action, remap_failed, hangs;
+    int samples_error;
 } Card;
 
 typedef struct {
@@ -34,6 +35,11 @@ typedef struct {
     u64 bytes;
 } Declared;
 
+/* The part of a card's time that a test has declared a process to use. */
+typedef struct {
+    unsigned card, pid, percent;
+} Work;
+
 typedef struct {
     unsigned card, gpu_instance, code;
 } Xid;
@@ -41,10 +47,11 @@ typedef struct {
 typedef struct {
     int init_error, driver;
     bool installed, may_monitor;
-    unsigned cards, instances, processes, xids;
+    unsigned cards, instances, processes, works, xids;
     Card card[MOST_CARDS];
     Instance instance[MOST_INSTANCES];
     Declared process[MOST_LINES];
+    Work work[MOST_LINES];
     Xid xid[MOST_LINES];
 } State;
 

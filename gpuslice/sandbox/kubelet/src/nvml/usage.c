@@ -25,6 +25,10 @@ typedef struct {
     unsigned sm, memory, encoder, decoder;
 } Sample;
 
+typedef struct {
+    unsigned gpu, memory;
+} Rates;
+
 /* A card in MIG mode tells of all its instances, so only a monitor may ask. */
 #define READABLE(handle)                                                                                               \
     DEVICE(handle);                                                                                                    \
@@ -118,11 +122,27 @@ static u64 busy_ns(const Client *client, u64 first, u64 end) {
     return busy;
 }
 
+/* The card's use by anyone, also by processes that the caller cannot see, in the last period that ended. */
+int nvmlDeviceGetUtilizationRates(Handle h, Rates *rates) {
+    DEVICE(h);
+    TRY(!rates ? INVALID_ARGUMENT : c->mig > 0 ? NOT_SUPPORTED : OK);
+    u64 key = key_of(c->uuid), end = now_ns() / SAMPLE_NS, percent = 0;
+    if (open_ledger()) {
+        lock_ledger();
+        take_turns(key);
+        EACH_CLIENT(p) percent += p->device == key ? busy_ns(p, end - 1, end) * 100 / SAMPLE_NS : 0;
+        unlock_ledger();
+    }
+    for (Work *w = s.work; w < s.work + s.works; w++) percent += w->card == at ? w->percent : 0;
+    *rates = (Rates){MIN(percent, 100), 0};
+    return OK;
+}
+
 /* One sample for each process that ran: its mean, in whole percent, over the periods that ended after `since_us`.
  * A period is told of only when the next one is over too. */
 int nvmlDeviceGetProcessUtilization(Handle h, Sample *samples, unsigned *count, u64 since_us) {
     DEVICE(h);
-    TRY(!count ? INVALID_ARGUMENT : c->mig > 0 ? NOT_SUPPORTED : !open_ledger() ? NOT_FOUND : OK);
+    TRY(!count ? INVALID_ARGUMENT : c->mig > 0 ? NOT_SUPPORTED : c->samples_error ?: !open_ledger() ? NOT_FOUND : OK);
     u64 key = key_of(c->uuid), end = now_ns() / SAMPLE_NS - 1, boot_us = ledger->boot_time_ns / 1000;
     u64 first = MAX(left_of(since_us, boot_us) / (SAMPLE_NS / 1000), left_of(end + 2, SAMPLES));
     unsigned room = samples ? *count : 0, found = 0, pid;
@@ -135,6 +155,9 @@ int nvmlDeviceGetProcessUtilization(Handle h, Sample *samples, unsigned *count, 
             (Sample){pid, boot_us + end * (SAMPLE_NS / 1000), busy * 100 / ((end - first) * SAMPLE_NS)};
     }
     unlock_ledger();
+    for (Work *w = s.work; w < s.work + s.works && first < end; w++)
+        if (w->card == at && w->pid && ++found <= room)
+            samples[found - 1] = (Sample){w->pid, boot_us + end * (SAMPLE_NS / 1000), w->percent, 0, !w->percent};
     *count = found > room ? MAX(found, SAMPLE_BUFFER) : found;
     return !found ? NOT_FOUND : found > room ? INSUFFICIENT_SIZE : OK;
 }

@@ -1,0 +1,103 @@
+"""Decides when an idle pod gets an Event, what that says, and when it is evicted. Times are seconds of idleness."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gpuslice.core import names
+from gpuslice.core.errors import listed, quoted
+from gpuslice.core.settings.plugin import IdleSettings
+from gpuslice.deviceplugin.pods import Pod
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile("".join(f"(?:([0-9]{{1,6}}){unit})?" for unit in _UNITS))
+
+
+class Terms(NamedTuple):
+    """What a pod's namespace and the settings mean for it."""
+
+    # None if it is not to be evicted.
+    evict_after: float | None = None
+    # Why not, if its namespace asks for that, or may.
+    obstacle: str = ""
+
+
+class Told(NamedTuple):
+    """The last Event that a pod got in this stretch of idleness."""
+
+    at: float
+    terms: Terms
+    # When it is evicted, once it has had its last warning under these terms.
+    evict_at: float | None
+
+
+class Step(Enum):
+    WAIT = auto()
+    TELL = auto()
+    EVICT = auto()
+
+
+def terms_for(pod: Pod, asked: str | None, settings: IdleSettings) -> Terms:
+    """`asked` is the namespace's value for EVICT_IDLE_AFTER."""
+    if asked is None:
+        return Terms()
+    label = f"{names.EVICT_IDLE_AFTER} on namespace {pod.namespace}"
+    if not (seconds := parse_duration(asked)):
+        return Terms(None, f"{label} is {quoted(asked)}, which is no length of time; write one such as 90m, 8h or 2d")
+    if not settings.evict:
+        return Terms(None, f"{label} takes effect only with the setting plugin.idle.evict")
+    if pod.controller:
+        return Terms(None, f"its {pod.controller} would replace it, which frees nothing")
+    return Terms(seconds)
+
+
+def first_look(settings: IdleSettings) -> float:
+    """How long a pod must be idle before its namespace is read."""
+    return min(settings.seconds, settings.grace_seconds) if settings.evict else settings.seconds
+
+
+def next_step(idle: float, terms: Terms, told: Told | None, settings: IdleSettings) -> Step:
+    if told and told.terms != terms:
+        return Step.TELL
+    if told and told.evict_at is not None:
+        return Step.EVICT if idle >= told.evict_at else Step.WAIT
+    # Repeated ever more seldom, so that a cluster of idle pods does not keep writing Events.
+    due = max(2 * told.at, settings.seconds) if told else settings.seconds
+    return Step.TELL if idle >= due or _is_last_warning(idle, terms, settings) else Step.WAIT
+
+
+def telling(idle: float, terms: Terms, settings: IdleSettings) -> Told:
+    """What to remember once the Event is written. However late a namespace opts in, the whole grace period follows."""
+    return Told(idle, terms, idle + settings.grace_seconds if _is_last_warning(idle, terms, settings) else None)
+
+
+def _is_last_warning(idle: float, terms: Terms, settings: IdleSettings) -> bool:
+    return terms.evict_after is not None and idle >= terms.evict_after - settings.grace_seconds
+
+
+def describe_idle(pod: Pod, idle: float) -> str:
+    held = [f"{g.memory_mib} MiB{f' and {g.cores} cores' if g.cores else ''} of card {g.uuid}" for g in pod.held]
+    return f"the pod holds {listed(held)}, and has not computed for {format_duration(idle)}"
+
+
+def warning(pod: Pod, told: Told) -> str:
+    fix = f"stop or scale down its {pod.controller}, or what owns that" if pod.controller else "delete it"
+    text = f"{describe_idle(pod, told.at)}; to free the share, {fix}"
+    if told.terms.evict_after is not None:
+        left = format_duration((told.evict_at or told.terms.evict_after) - told.at)
+        return f"{text}. Unless it computes, it is evicted in {left}, as namespace {pod.namespace} asks"
+    return f"{text}. It is not evicted: {told.terms.obstacle}" if told.terms.obstacle else text
+
+
+def parse_duration(text: str) -> int | None:
+    found = _DURATION.fullmatch(text)
+    return sum(int(n or 0) * unit for n, unit in zip(found.groups(), _UNITS.values(), strict=True)) if found else None
+
+
+def format_duration(seconds: float) -> str:
+    """Such as 1h30m. Seconds are shown only below ten minutes."""
+    left, parts = round(seconds) if seconds < 600 else round(seconds / 60) * 60, []
+    for name, unit in _UNITS.items():
+        count, left = divmod(left, unit)
+        parts += [f"{count}{name}"] * bool(count)
+    return "".join(parts) or "0s"

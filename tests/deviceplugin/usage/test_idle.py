@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuslice.core.errors import GpusliceError
+from gpuslice.core.settings.install import settings_from
+from gpuslice.deviceplugin.usage.idle import Step, first_look, next_step, parse_duration, telling, terms_for, warning
+from tests.deviceplugin.builders import pod
+
+POD = pod("lab", {"main": [("GPU-a", 4096, 30)]})
+HOLDS = "the pod holds 4096 MiB and 30 cores of card GPU-a, and has not computed for"
+
+
+def story(asked=lambda minute: None, minutes=600, tenant=POD, **idle):
+    """What happens to a pod that stays idle, by the minute."""
+    settings, told, happened = settings_from({"plugin": {"idle": idle}}).plugin.idle, None, {}
+    for minute in range(round(first_look(settings) / 60), minutes):
+        terms = terms_for(tenant, asked(minute), settings)
+        step = next_step(60 * minute, terms, told, settings)
+        if step is Step.EVICT:
+            return happened | {minute: "evicted"}
+        if step is Step.TELL:
+            told = telling(60 * minute, terms, settings)
+            happened[minute] = warning(tenant, told)
+    return happened
+
+
+@pytest.mark.parametrize("evict", [False, True])
+def test_unless_its_namespace_asks_a_pod_is_told_after_an_hour_and_then_ever_more_seldom(evict):
+    assert story(evict=evict) == {60 * h: f"{HOLDS} {h}h; to free the share, delete it" for h in (1, 2, 4, 8)}
+
+
+def test_a_pod_is_told_when_it_will_be_evicted_and_warned_again_just_before():
+    happened = story(lambda minute: "3h", evict=True)
+    assert [*happened] == [60, 120, 170, 180] and happened[180] == "evicted"
+    assert happened[60].endswith("Unless it computes, it is evicted in 2h, as namespace default asks")
+    assert "for 2h50m;" in happened[170] and "evicted in 10m," in happened[170]
+
+
+@pytest.mark.parametrize(("asked", "minutes"), [("30m", [20, 30]), ("1s", [10, 20])])
+def test_a_namespace_may_be_stricter_than_the_setting(asked, minutes):
+    assert [*story(lambda minute: asked, evict=True)] == minutes
+
+
+def test_a_namespace_that_opts_in_late_and_out_again():
+    assert [*story(lambda minute: "1h" if minute >= 100 else None, evict=True)] == [60, 100, 110]
+    happened = story(lambda minute: "1h" if minute < 55 else None, minutes=100, evict=True)
+    assert [*happened] == [50, 55] and "evicted" not in happened[55]
+
+
+@pytest.mark.parametrize(
+    ("asked", "evict", "controller", "why"),
+    [
+        ("true", True, "", "on namespace default is 'true', which is no length of time; write one such as 90m"),
+        ("", True, "", "which is no length of time"),
+        ("0h", True, "", "which is no length of time"),
+        ("1h", False, "", "takes effect only with the setting plugin.idle.evict"),
+        ("1h", True, "StatefulSet lab", "its StatefulSet lab would replace it, which frees nothing"),
+    ],
+)
+def test_a_pod_that_is_spared_is_told_why(asked, evict, controller, why):
+    happened = story(lambda minute: asked, tenant=replace(POD, controller=controller), evict=evict)
+    assert [*happened] == [60, 120, 240, 480]
+    assert why in happened[60].partition("It is not evicted: ")[2]
+
+
+def test_only_a_controlling_owner_counts():
+    owner = {"kind": "Job", "name": "train"}
+    assert pod("p", ownerReferences=[owner]).controller == ""
+    assert pod("p", ownerReferences=[{**owner, "controller": True}]).controller == "Job train"
+
+
+@given(st.lists(st.sampled_from([None, "1s", "45m", "2h", "soon"]), min_size=30, max_size=30))
+def test_however_the_label_changes_an_eviction_is_asked_for_and_comes_a_grace_period_after_a_warning(labels):
+    happened = story(lambda minute: labels[minute // 7], minutes=210, evict=True)
+    if "evicted" in happened.values():
+        *_, warned, evicted = happened
+        assert "it is evicted in 10m" in happened[warned] and evicted - warned == 10
+        assert 60 * evicted >= parse_duration(labels[evicted // 7])
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("1d2h3m4s", 93784), ("90m", 5400), ("60", None), ("1.5h", None), ("9" * 20 + "h", None)]
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("idle", "saying"), [({"enabled": False, "evict": True}, "needs plugin.idle.enabled"), ({"seconds": 0}, "seconds")]
+)
+def test_settings_that_would_mislead_are_refused(idle, saying):
+    with pytest.raises(GpusliceError, match=saying):
+        settings_from({"plugin": {"idle": idle}})
