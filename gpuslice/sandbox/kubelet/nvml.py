@@ -61,16 +61,16 @@ class StandInCard:
     hangs: bool = False
     # MiB by process ID, as the node numbers processes. ID 0 is in use and not listed, as from another PID namespace.
     processes: dict[int, int] = field(default_factory=dict)
-    # Percent of the card's time by process ID, which need not exist. With 0 it works too little to show, or on video
-    # only. ID 0 keeps the card busy and has no samples, as from another PID namespace.
-    work: dict[int, int] = field(default_factory=dict)
-    # Returned when samples are asked for. Some cards have none, and answer 3.
-    samples_error: int = 0
     # Append to raise one.
     xids: list[int] = field(default_factory=list)
     # The N of /dev/nvidiaN. By default, the card's index.
     minor: int | None = None
     instances: list[StandInInstance] = field(default_factory=list)
+    # Percent of the card's time by process ID, which need not exist. With 0 it works too little to show, or on video
+    # only. ID 0 keeps the card busy and has no samples, as from another PID namespace.
+    work: dict[int, int] = field(default_factory=dict)
+    # Returned when samples are asked for. Some cards have none, and answer 3.
+    samples_error: int = 0
     # By GPU instance, in the order in which they were raised.
     _raised: list[tuple[int, int]] = field(default_factory=list, init=False, repr=False, compare=False)
 
