@@ -19,8 +19,9 @@ from allocator.state.predicates import REQUIRED, exclusions, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
+from gpuslice.core.native_quota import NativeQuota
 from gpuslice.core.objects import Object, Pod
-from gpuslice.core.quota import CapUse
+from gpuslice.core.quota import Cap, CapUse
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.request.selector import CardSelector
@@ -160,6 +161,15 @@ class LedgerView:
         nodes = [node.info for node in self._ledger.nodes.values() if node.info.uid]
         excluded = exclusions(self._matchable(spec), nodes)
         return {info.name: bool(info.cards) for info in nodes if not excluded[info.name]}
+
+    def native_quotas(self, namespace: str) -> tuple[NativeQuota, ...]:
+        return tuple(self._ledger.quotas.native.get(namespace, {}).values())
+
+    def held_under(self, namespace: str, cap: Cap) -> int:
+        return self._ledger.quotas.held_under(namespace, cap)
+
+    def default_priority_class(self) -> str:
+        return next((c["metadata"]["name"] for c in self._priority_classes.values() if c.get("globalDefault")), "")
 
     def quota_uses(self, namespace: str) -> tuple[CapUse, ...]:
         return self._ledger.quotas.uses(namespace)

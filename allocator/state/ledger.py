@@ -17,6 +17,7 @@ from allocator.state.reservation import Reservation, Stage
 from allocator.state.room import Assignment, NodeRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core.allocation import held_per_card
+from gpuslice.core.native_quota import read_native
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import is_finished
 from gpuslice.core.quota import Granted, granted, read_caps
@@ -101,6 +102,7 @@ class Ledger:
     def observe_quota(self, quota: Json) -> None:
         metadata = quota["metadata"]
         self.quotas.set_caps(metadata["uid"], metadata["namespace"], read_caps(quota, self.settings))
+        self.quotas.set_native(metadata["uid"], metadata["namespace"], read_native(quota))
 
     def observe_pod(self, pod: Pod) -> None:
         if is_finished(pod):

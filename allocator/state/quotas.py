@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from allocator.state.info import PodInfo
+from gpuslice.core.native_quota import NativeQuota
 from gpuslice.core.quota import Cap, CapUse, Granted, granted
 from gpuslice.core.quota_scopes import PodScope
 
@@ -17,6 +18,9 @@ class Quotas:
         self.caps: dict[str, tuple[Cap, ...]] = {}
         # Called with a namespace when one of its caps, or the use of one, has changed.
         self.on_change: list[Callable[[str], None]] = []
+        # By namespace, then UID. Only previews read these, since Kubernetes enforces them.
+        self.native: dict[str, dict[str, NativeQuota]] = {}
+        self._native_namespaces: dict[str, str] = {}
         self._namespaces: dict[str, str] = {}
         self._by_uid: dict[str, dict[str, tuple[Cap, ...]]] = {}
         # Kept for every namespace and apart by scope, so that a new quota needs no pass over the pods.
@@ -39,7 +43,16 @@ class Quotas:
             del self._by_uid[namespace], self.caps[namespace]
         self._changed(namespace)
 
+    def set_native(self, uid: str, namespace: str, quota: NativeQuota | None) -> None:
+        if quota:
+            self.native.setdefault(namespace, {})[uid], self._native_namespaces[uid] = quota, namespace
+        elif self._native_namespaces.pop(uid, None) is not None:
+            del self.native[namespace][uid]
+            if not self.native[namespace]:
+                del self.native[namespace]
+
     def forget(self, uid: str) -> None:
+        self.set_native(uid, self._native_namespaces.get(uid, ""), None)
         if uid in self._namespaces:
             self.set_caps(uid, self._namespaces[uid], ())
 
@@ -60,11 +73,11 @@ class Quotas:
 
     def uses(self, namespace: str) -> tuple[CapUse, ...]:
         """The namespace's caps, with what its bound pods and reservations count for against each."""
+        return tuple(CapUse(cap, self.held_under(namespace, cap)) for cap in self.caps.get(namespace, ()))
+
+    def held_under(self, namespace: str, cap: Cap) -> int:
         totals = self._totals.get(namespace, {}).items()
-        return tuple(
-            CapUse(cap, sum(total.of(cap.capped) for scope, total in totals if cap.covers(scope)))
-            for cap in self.caps.get(namespace, ())
-        )
+        return sum(total.of(cap.capped) for scope, total in totals if cap.covers(scope))
 
     def _changed(self, namespace: str) -> None:
         for listener in self.on_change:

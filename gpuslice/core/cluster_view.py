@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from gpuslice.core.quota import CapUse, OverQuota
+from gpuslice.core.native_quota import NativeQuota
+from gpuslice.core.quota import Cap, CapUse, OverQuota
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ContainerRequest, PodRequest
 
@@ -112,6 +113,18 @@ class ClusterView(Protocol):
     def nodes_for(self, spec: Json) -> Mapping[str, bool] | None:
         """The nodes that the pod's selector, affinity and tolerations allow, and whether each offers a GPU."""
         return None
+
+    def native_quotas(self, namespace: str) -> Sequence[NativeQuota] | None:
+        """The namespace's quotas that Kubernetes itself holds pods to."""
+        return None
+
+    def held_under(self, namespace: str, cap: Cap) -> int | None:
+        """What the namespace's pods would count for against a cap, which need not be stored yet."""
+        return None
+
+    def default_priority_class(self) -> str:
+        """The class that Kubernetes gives a pod which names none."""
+        return ""
 
     def quota_uses(self, namespace: str) -> Sequence[CapUse] | None:
         """The namespace's `limits.` caps, whichever pods they cover, and the use of each."""
