@@ -85,11 +85,8 @@ class History:
         self._now = now
         self.tenants = {pod.uid: self.tenants.get(pod.uid) or Tenant(pod, now) for pod in pods if not pod.finished}
         for pod in pods:
-            if tenant := self.tenants.get(pod.uid):
-                tenant.pod = pod
-                for container, grants in pod.record.containers.items() if pod.record else ():
-                    for grant in grants:
-                        tenant.shares.setdefault((container, grant.uuid), Share())
+            if not pod.finished:
+                self._take_pod(pod, cards)
         self._take_memory(cards, uses)
         self._recent = {uuid: self._recent.get(uuid, deque()) for uuid in cards}
         for uuid, card in cards.items():
@@ -107,6 +104,17 @@ class History:
     def report(self) -> UsageReport:
         pods = {uid: self._usage_of(tenant) for uid, tenant in self.tenants.items() if tenant.shares}
         return UsageReport(cards=self.cards, pods=pods)
+
+    def _take_pod(self, pod: Pod, cards: Collection[str]) -> None:
+        tenant = self.tenants[pod.uid]
+        if not tenant.pod.running:
+            # It may have started only just now.
+            tenant.worked_at = self._now
+        tenant.pod = pod
+        for container, grants in pod.record.containers.items() if pod.record else ():
+            for grant in grants:
+                if grant.uuid in cards:
+                    tenant.shares.setdefault((container, grant.uuid), Share())
 
     def _take_memory(self, cards: Mapping[str, CardReading], uses: Iterable[Use]) -> None:
         used = {(use.pod.uid, use.container, use.uuid): use.used_bytes for use in uses}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpuslice.core.usage import CardUsage, ShareUsage, UsageReport
 from gpuslice.deviceplugin.usage.containers import Use
-from gpuslice.deviceplugin.usage.history import CardReading, History
+from gpuslice.deviceplugin.usage.history import CardReading, History, Share
 from gpuslice.deviceplugin.usage.sampling import UNTRACED, Span
 from tests.deviceplugin.builders import pod
 
@@ -97,8 +97,8 @@ def test_a_pod_is_not_idle_while_one_of_its_cards_cannot_be_measured(other):
     node = Node(both := running("both", "c", ("GPU-a", other)))
     node.run(20, {})
     assert node.of(both).idle_seconds is None
-    assert node.share(both, other).cores is None
-    assert node.history.tenants[both.uid].shares["main", other].compute_seconds is None
+    shares = node.history.tenants[both.uid].shares
+    assert shares.get(("main", other)) == (Share(memory_bytes=0, peak_memory_bytes=0) if other == "MIG-b" else None)
 
 
 def test_idle_time_starts_when_a_pod_runs_and_all_is_forgotten_when_it_ends():
@@ -107,7 +107,7 @@ def test_idle_time_starts_when_a_pod_runs_and_all_is_forgotten_when_it_ends():
     assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (None, 0)
     node.pods = [QUIET]
     node.run(5, {})
-    assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (5, 4)
+    assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (4, 4)
     node.pods = [replace(QUIET, finished=True)]
     node.run(1, {IN_QUIET: 0.5})
     assert node.history.tenants == {}
