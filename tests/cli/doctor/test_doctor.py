@@ -334,6 +334,8 @@ def test_a_missing_role_binding_or_service_account(changes):
         {"preemption": False},
         {"devicePlugin": "hami", "movingToOwnPlugin": True, "preemption": False},
         {"devicePlugin": "hami", "movingToOwnPlugin": True, "plugin": {"overuse": {"evict": True}}},
+        {"plugin": {"idle": {"evict": True}}},
+        {"plugin": {"idle": {"enabled": False}}},
     ],
 )
 def test_doctor_asks_about_exactly_what_the_chart_grants(installed, settings):
