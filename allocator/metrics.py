@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from allocator.state.ledger import Ledger
 from allocator.state.room import CardRoom
 from gpuslice.core.quantity import MIB
-from gpuslice.core.quota import Capped, Granted
+from gpuslice.core.quota import Capped
 from gpuslice.core.request.model import ALL_CORES
 
 FILTERED = Counter("gpuslice_filter_decisions", "Answers to kube-scheduler, by whether the pod fits.", ["outcome"])
@@ -27,7 +27,8 @@ EXTENDER_SECONDS = Histogram(
 )
 LEADER = Gauge("gpuslice_leader", "1 on the replica that binds pods.")
 WAITING = Gauge("gpuslice_waiting_pods", "Pods refused for want of GPU room. Only the leader knows them.")
-LONGEST_WAIT = Gauge("gpuslice_longest_wait_seconds", "Age of the oldest pod that waits for GPU room.")
+OVER_QUOTA = Gauge("gpuslice_over_quota_pods", "Pods that wait for their namespace's GPU quota.", ["namespace"])
+LONGEST_WAIT = Gauge("gpuslice_longest_wait_seconds", "The longest that a pod has waited for GPU room.")
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 
@@ -81,9 +82,6 @@ def namespace_metrics(ledger: Ledger, *, current: bool) -> Iterator[bytes]:
                     size = max(1, card.memory_mib - ledger.settings.headroom_mib)
                     # Raising the headroom can leave a card smaller than its grants.
                     gpus[pod.namespace, card.model] += min(1, max(grant.memory_mib / size, grant.cores / ALL_CORES))
-                    if not grant.memory_mib and grant.cores == ALL_CORES:
-                        # Another system's scheduler records no memory for a whole card.
-                        totals[pod.namespace] = totals.get(pod.namespace, Granted()).plus(Granted(size))
         if turn % _NODES_PER_TURN == 0:
             yield b""
     description = "Cards granted to a namespace. A share counts as its part of the memory or cores, whichever is more."

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 from allocator import metrics
 from allocator.backends.registry import ConfiguredLedger
@@ -77,8 +78,12 @@ class Allocator:
         leading = self._leadership.term is not None
         metrics.LEADER.set(leading)
         waiters = self._waiting.waiters.values() if leading else ()
-        metrics.WAITING.set(len(waiters))
-        metrics.LONGEST_WAIT.set(max((time.time() - waiter.pod.created for waiter in waiters), default=0))
+        waits = self._waiting.seconds_without_room() if leading else []
+        metrics.WAITING.set(len(waits))
+        metrics.LONGEST_WAIT.set(max(waits, default=0))
+        metrics.OVER_QUOTA.clear()
+        for namespace, pods in Counter(waiter.pod.namespace for waiter in waiters if waiter.for_quota).items():
+            metrics.OVER_QUOTA.labels(namespace).set(pods)
         metrics.UNREADABLE.labels("node").set(len(self.ledger.unreadable_nodes()))
         metrics.UNREADABLE.labels("pod").set(len(self.ledger.unreadable_pods()))
         for resource, reflector in self._reflectors.items():

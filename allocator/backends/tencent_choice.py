@@ -6,7 +6,7 @@ before that are equally full, so the pod fits on one as on another, but each mus
 
 from dataclasses import dataclass
 
-from allocator.state.fit import eligible, holds
+from allocator.state.fit import eligible, takes
 from allocator.state.room import Assignment, CardRoom
 from gpuslice.core.request.model import ALL_CORES, PodRequest, Share
 
@@ -24,7 +24,8 @@ class TencentChoice:
         for container in request.containers:
             share = container.share
             tied = self._first_in_order(share, left)
-            if len(tied) < share.cards or not all(eligible(left[p], request) and holds(left[p], share) for p in tied):
+            allowed = all(eligible(left[p], request) and takes(left[p], share, request) for p in tied)
+            if len(tied) < share.cards or not allowed:
                 return None
             for position in tied[: share.cards]:
                 left[position] = left[position].adding(share.memory_on(left[position].size_mib), share.cores, pods=0)
@@ -33,7 +34,9 @@ class TencentChoice:
 
     def _first_in_order(self, share: Share, cards: list[CardRoom]) -> list[int]:
         if share.exclusive:
-            return [position for position, card in enumerate(cards) if card.free_cores == ALL_CORES]
+            idle = (position for position, card in enumerate(cards) if card.free_cores == ALL_CORES)
+            # Largest first, so that the pod counts for no less against its quota than it may get.
+            return sorted(idle, key=lambda position: -cards[position].size_mib)
         order = {
             position: (card.free_cores, card.free_mib)
             for position, card in enumerate(cards)

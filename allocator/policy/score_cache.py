@@ -11,7 +11,7 @@ from allocator.policy.regrouping import regrouped
 from allocator.policy.table import LARGEST_MIB, UNLISTED, Cards, Flags, Floats, Ints, Rooms, RoomTable, bounded
 from allocator.policy.topology import closest, span
 from allocator.state.demand import Demand
-from allocator.state.fit import Effort, TooComplex, fit
+from allocator.state.fit import Effort, TooComplex, fit, needs_search
 from allocator.state.room import Assignment, CardRoom, taken_per_card
 from gpuslice.core.request.model import PodRequest, Share
 
@@ -80,7 +80,7 @@ class ScoreCache:
                 memory = np.where(rooms.cards.mig, on_instances, memory)
             holding = (rooms.cards.offered > 0) & _holds(rooms.cards, share, memory)
             hopeful &= holding.sum(axis=1) >= share.cards
-        if len(request.containers) > 1:
+        if needs_search(request):
             searched |= hopeful
         elif (plain := hopeful & ~searched).any():
             self._choose(rows, rooms, plain, share, memory, holding)

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from allocator.preemption.victims import STUCK_SECONDS, Budget, Candidate, Plan
 from allocator.scheduling.placer import Placer
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import REQUIRED
+from allocator.state.snapshot import NO_ALLOWANCE
 from gpuslice.core.rawjson import Json, mapping, sequence
 
 # Nodes are ranked cheaply first, and only this many are planned in full.
@@ -52,6 +54,9 @@ def plans(
     favoured: Collection[str] = (),
 ) -> Iterator[Plan | None]:
     """Yields plans for the most promising nodes, and None after each other piece of work, so the caller can pause."""
+    pod = replace(pod, demand=ledger.within_quota(pod))
+    if pod.demand.request and pod.demand.request.allowance == NO_ALLOWANCE:
+        return
 
     def candidate(name: str, patient: bool) -> Candidate | None:
         room = placer.rooms_seen_by(pod.demand, [name])[name]

@@ -42,7 +42,8 @@ class _Case:
     @property
     def question(self) -> Hashable:
         """What the search depends on. The pods of one workload share it, so they rest together."""
-        return self.pod.demand, self.pod.priority, self.nodes, self.pod.uid if self.companions else None
+        pod = self.pod
+        return pod.demand, pod.priority, pod.namespace, pod.scope, self.nodes, pod.uid if self.companions else None
 
 
 class _Outcome(Enum):
@@ -89,9 +90,11 @@ class Preemptor:
         state = ledger.nodes[node]
         gone = [state.tenants[uid] for uid in {other.uid for other in gone} if uid in state.tenants]
         snapshot = ledger.snapshot(pod.uid)
+        # Before the tenants go: nobody is evicted for quota, even within a namespace.
+        demand = snapshot.within_quota(pod)
         snapshot.remove_pods(node, gone)
         try:
-            placement = self._placer.best(pod.demand, [node], snapshot)
+            placement = self._placer.best(demand, [node], snapshot)
         except Unfinished:
             placement = None
         if placement is None:
@@ -127,6 +130,9 @@ class Preemptor:
             claim = ledger.reservations.get(uid)
             if claim is None or claim.stage is not Stage.CLAIMED:
                 del self._awaited[uid]
+            elif ledger.over_quota(claim):
+                ledger.release(uid)
+                self._waiting.retry_in(claim.pod, 0)
             elif any(unix_now < (ledger.bound[other].ends_at or 0) for other in awaited if other in ledger.bound):
                 ledger.extend(claim, now + STUCK_SECONDS)
             elif claim.expires <= now:
@@ -217,8 +223,8 @@ class Preemptor:
     async def _carry_out(self, pod: PodInfo, plan: Plan) -> _Outcome:
         claim = self._ledger.reservations[pod.uid]
         for victim in plan.victims:
-            if not self._ledger.holds(claim) or self._leadership.term is None:
-                # The pod was deleted or found room elsewhere, or it is another replica's now.
+            if not self._ledger.holds(claim) or self._ledger.over_quota(claim) or self._leadership.term is None:
+                # The pod was deleted, found room elsewhere or lost its quota, or it is another replica's now.
                 return _Outcome.SETTLED
             evicted = False
             try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from allocator import metrics
 from allocator.preemption.preemptor import Preemptor
 from allocator.scheduling.other_devices import nodes_lacking_devices
+from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.rejections import Rejections, shared_set
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo, unbound_pod_info
@@ -59,7 +60,8 @@ class ProposalReview:
         self._free_a_card(pod, info, {n: pods for n, pods in victims.items() if not proposals[n].budget_violations})
         metrics.VETOED.inc()
         if claim is None and victims:
-            reasons = self._rejections.reasons(info.demand, frozenset([min(victims, key=harm)]))
+            likeliest = frozenset([min(victims, key=harm)])
+            reasons = self._rejections.reasons(info.demand, likeliest, self._ledger.quota_uses(info))
             await self._preemptor.explain_veto(info, *reasons.values())
         return None
 
@@ -69,5 +71,7 @@ class ProposalReview:
         # filter, just before, saw the nodes that lack only a card.
         recent = earlier.nodes if earlier and time.monotonic() - earlier.refused_at < _SAME_ATTEMPT_SECONDS else ()
         nodes = shared_set(frozenset(victims).union(recent))
-        self._unschedulable.add(info, nodes)
+        rooms = set(self._ledger.snapshot().rooms_seen_by(info.demand, nodes))
+        for_quota = quota_verdict(info.demand, self._ledger.quota_uses(info), rooms) is not None
+        self._unschedulable.add(info, nodes, for_quota=for_quota)
         self._preemptor.consider(pod, info, nodes, {victim.uid for pods in victims.values() for victim in pods})

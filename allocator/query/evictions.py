@@ -21,13 +21,14 @@ def likely_plan(
     ledger: Ledger, placer: Placer, snapshot: Snapshot, pod: PodInfo, nodes: Collection[str], budgets: Sequence[Budget]
 ) -> Plan | None:
     """How room would be made on one of these nodes, for a pod whose policy lets it preempt."""
+    within_quota = snapshot.within_quota(pod)
     roomy = dict.fromkeys(node for node in nodes if has_host_room(pod.demand, node, snapshot))
     trial = snapshot.fork()
 
     # 1. kube-scheduler proposes victims where other resources are short. If a card then fits, they go at once.
     short = [node for node in nodes if node not in roomy][:_NODES_TRIED]
     proposals = _found_in_time(_evict_as_kube_scheduler(pod, node, trial) for node in short)
-    if accepted := [plan for plan in proposals if fits(pod.demand, trial.room(plan.node))]:
+    if accepted := [plan for plan in proposals if fits(within_quota, trial.room(plan.node))]:
         return min(accepted, key=lambda plan: (plan.harm[:2], plan.node))
 
     # 2. Otherwise the allocator frees a card.

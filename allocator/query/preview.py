@@ -1,16 +1,19 @@
 """Where a pod would go now, by the allocator's own logic, with nothing reserved."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from allocator.preemption.planning import companions, may_preempt
 from allocator.preemption.victims import Budget
 from allocator.query.evictions import likely_plan
 from allocator.query.host import Shortage, beyond_every_node, has_host_room, most_pods, shortages
+from allocator.query.replicas_in_quota import count_alike, count_by_placing
 from allocator.query.unweighed import not_considered
 from allocator.scheduling.fit_errors import FitError, closest, fit_error
+from allocator.scheduling.over_quota import accepted_sizes, quota_verdict
 from allocator.scheduling.placer import STEPS_PER_DECISION, Placement, Placer, Unfinished
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import Effort, TooComplex, fit, fits
@@ -25,7 +28,9 @@ from gpuslice.core.errors import counted, listed
 from gpuslice.core.other_plugins import needed_resources
 from gpuslice.core.pods import peak
 from gpuslice.core.quantity import QuantityError
-from gpuslice.core.rawjson import Json
+from gpuslice.core.quota import Granted, OverQuota, least_granted, most_granted, over_quota
+from gpuslice.core.quota_scopes import PodScope, pod_scope
+from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.request.model import PodRequest
 
 # A preview shares the event loop with real admissions.
@@ -50,15 +55,14 @@ def preview(
     excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
     demand = _as_admitted(spec, request, ledger)
-    snapshot = ledger.snapshot()
-    ending = (pod for name in allowed if turnover.eventually for pod in ledger.nodes[name].terminating_gpu_pods())
-    for pod in (*filter(None, map(ledger.bound.get, turnover.gone)), *ending):
-        snapshot.remove_pods(pod.node, [pod])
+    pod = PodInfo("", namespace, "", "", demand, scope=_scope(spec, priority_class))
+    # A pod frees quota wherever it ends.
+    snapshot = _after(turnover, ledger, ledger.nodes if namespace in ledger.quotas.caps else allowed)
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
     roomy = [name for name in allowed if has_host_room(demand, name, snapshot)]
     unknown = not_considered(spec, ledger, [ledger.nodes[name].info for name in allowed])
     try:
-        placement = placer.best(demand, roomy, snapshot)
+        placement = placer.best(snapshot.within_quota(pod), roomy, snapshot)
     except Unfinished:
         return Preview(None, {}, "its many containers take too long to fit in a preview", 0, True, None, unknown)
 
@@ -66,21 +70,86 @@ def preview(
     priority = spec.get("priority", priority_class.get("value", 0))
     policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
     if placement is None:
-        reason = _describe(ledger, demand, trial, {n: n for n in allowed}) if rooms else _describe_exclusions(excluded)
+        if (over := _over_quota(pod, trial, allowed)) or not rooms:
+            reason = str(over or _describe_exclusions(excluded))
+        else:
+            reason = _describe(ledger, demand, trial, {n: n for n in allowed})
         evicting = None
         if isinstance(priority, int) and policy != "Never":
-            preemptor = PodInfo("", "", "", "", demand, priority=priority)
+            preemptor = replace(pod, priority=priority)
             plan = likely_plan(ledger, placer, trial, preemptor, allowed, [*budgets, *companions(spec, None)])
             evicting = (plan.node, tuple(victim.key for victim in plan.victims)) if plan and plan.victims else None
-        return Preview(None, {}, reason, 0, False, evicting, unknown)
+        return Preview(None, {}, reason, 0, False, evicting, unknown, over)
 
     replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
-    fitting, at_least, filled = _count_replicas(demand, trial, allowed, replicas, replaced)
-    reason = _describe(ledger, demand, trial, filled) if fitting < replicas and not at_least else ""
-    if reason and isinstance(priority, int) and may_preempt(priority, policy, ledger):
+    fitting, at_least, reason, over = _replicas(ledger, placer, pod, trial, allowed, replicas, replaced)
+    if reason and not over and isinstance(priority, int) and may_preempt(priority, policy, ledger):
         unknown += (PREEMPTION,)
     cards = _cards(ledger, request, placement, rooms[placement.node])
-    return Preview(placement.node, cards, reason, fitting, at_least, None, unknown)
+    return Preview(placement.node, cards, reason, fitting, at_least, None, unknown, over)
+
+
+def _scope(spec: Json, priority_class: Json) -> PodScope:
+    """With the default priority class, which the API server gives to a pod that names none."""
+    scope = pod_scope(spec)
+    return scope._replace(priority_class=scope.priority_class or mapping(priority_class, "metadata").get("name", ""))
+
+
+def _after(turnover: Turnover, ledger: Ledger, nodes: Iterable[str]) -> Snapshot:
+    """The cluster without the pods that go in any case. Terminating ones are looked for on these nodes."""
+    snapshot = ledger.snapshot()
+    ending = (pod for name in nodes if turnover.eventually for pod in ledger.nodes[name].terminating_gpu_pods())
+    for pod in (*filter(None, map(ledger.bound.get, turnover.gone)), *ending):
+        snapshot.remove_pods(pod.node, [pod])
+    return snapshot
+
+
+def _over_quota(pod: PodInfo, snapshot: Snapshot, nodes: list[str]) -> OverQuota | None:
+    """The cap that keeps a pod waiting which fits none of the nodes."""
+    if not (uses := snapshot.quota_uses(pod)):
+        return None
+    # filter hears only of the nodes that kube-scheduler has passed.
+    passed = [node for node in nodes if has_host_room(pod.demand, node, snapshot)] or nodes
+    verdict = quota_verdict(pod.demand, uses, set(snapshot.rooms_seen_by(pod.demand, passed)))
+    return verdict.over if verdict else None
+
+
+class _Count(NamedTuple):
+    fitting: int
+    at_least: bool = False
+    # Why the next replica would wait.
+    reason: str = ""
+    over_quota: OverQuota | None = None
+
+
+def _replicas(
+    ledger: Ledger,
+    placer: Placer,
+    pod: PodInfo,
+    snapshot: Snapshot,
+    nodes: list[str],
+    wanted: int,
+    replaced: Sequence[PodInfo | None],
+) -> _Count:
+    """How many replicas have both room and quota, given that the first does."""
+    demand, full = pod.demand, snapshot.fork()
+    fitting, at_least, filled = _count_replicas(demand, full, nodes, wanted, replaced)
+    if wanted > 1 and demand.request and (uses := snapshot.quota_uses(pod)):
+        sizes = accepted_sizes(demand.request, {snapshot.room(node) for node in nodes})
+        least, most = least_granted(demand.request, sizes), most_granted(demand.request, sizes)
+        # One more than has room is tried, because the allocator names the quota where both are short.
+        tried = min(wanted, fitting + (not at_least))
+        if least == most:
+            if (allowed := count_alike(pod, least, snapshot, tried, replaced)) < tried:
+                over = over_quota(snapshot.quota_uses(pod), least)
+                return _Count(allowed, False, str(over), over)
+        elif over_quota(uses, Granted().plus(most, tried)):
+            fitting, at_least = count_by_placing(pod, placer, snapshot, nodes, wanted, replaced)
+            if fitting < wanted and not at_least and (over := _over_quota(pod, snapshot, nodes)):
+                return _Count(fitting, False, str(over), over)
+            full, filled = snapshot, {node: node for node in nodes}
+    reason = _describe(ledger, demand, full, filled) if fitting < wanted and not at_least else ""
+    return _Count(fitting, at_least, reason)
 
 
 def _as_admitted(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:

@@ -3,20 +3,33 @@
 kube-scheduler asks again about every waiting pod after almost any event, so answers are kept until the ledger changes.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from allocator.scheduling.fit_errors import FitError, closest, fit_error
+from allocator.scheduling.fit_errors import closest, fit_error
+from allocator.scheduling.over_quota import least_in, quota_verdict
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import Demand
 from allocator.state.ledger import Ledger
 from allocator.state.room import NodeRoom
+from gpuslice.core.quota import CapUse
+
+T = TypeVar("T")
 
 _ANSWERS_KEPT = 32
 _DEMANDS_KEPT = 16
 # The event reads "0/3 nodes are available: 2 node(s) lack GPU room: needs 8192 MiB, ...".
 _LACKS_ROOM = "node(s) lack GPU room: "
 _OFFERS_NONE = "node(s) offer this pod no GPU: "
+_OVER_QUOTA = "node(s) would put the namespace over its GPU quota: "
+
+
+class Rejection(NamedTuple):
+    # By node.
+    reasons: dict[str, str]
+    for_quota: bool
 
 
 @lru_cache(maxsize=16)
@@ -25,38 +38,57 @@ def shared_set(nodes: frozenset[str]) -> frozenset[str]:
     return nodes
 
 
-def _no_errors(_: Demand) -> WeakKeyDictionary[NodeRoom, FitError]:
-    """An empty cache, from which a room that no node has any more drops out by itself."""
-    return WeakKeyDictionary()
+def _by_room(compute: Callable[[Demand, NodeRoom], T]) -> Callable[[Demand], Callable[[NodeRoom], T]]:
+    """Caches `compute` for the latest demands. A room that no node has any more drops out by itself."""
+
+    @lru_cache(_DEMANDS_KEPT)
+    def for_demand(demand: Demand) -> Callable[[NodeRoom], T]:
+        known: WeakKeyDictionary[NodeRoom, tuple[T]] = WeakKeyDictionary()
+        return lambda room: (known.get(room) or known.setdefault(room, (compute(demand, room),)))[0]
+
+    return for_demand
 
 
 class Rejections:
+    """`uses` are the caps that cover the pod. They are part of the question, so no answer outlives its numbers."""
+
     def __init__(self, ledger: Ledger, placer: Placer) -> None:
         self._ledger = ledger
         self._placer = placer
         self._version = -1
-        self._answers: dict[tuple[Demand, frozenset[str]], dict[str, str]] = {}
-        self._errors = lru_cache(_DEMANDS_KEPT)(_no_errors)
+        self._answers: dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection] = {}
+        self._errors, self._least = _by_room(fit_error), _by_room(least_in)
 
-    def standing(self, demand: Demand, nodes: frozenset[str]) -> dict[str, str] | None:
+    def standing(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str] | None:
         """The reasons last given for this demand and these nodes, if the ledger has not changed since."""
-        if self._version != self._ledger.version:
-            self._version = self._ledger.version
-            self._answers.clear()
-        return self._answers.get((demand, nodes))
+        answer = self._current().get((demand, nodes, uses))
+        return answer.reasons if answer else None
 
-    def reasons(self, demand: Demand, nodes: frozenset[str]) -> dict[str, str]:
-        if (answer := self.standing(demand, nodes)) is not None:
+    def reasons(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str]:
+        return self.rejection(demand, nodes, uses).reasons
+
+    def rejection(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...]) -> Rejection:
+        if answer := self._current().get((demand, nodes, uses)):
             return answer
         rooms = self._placer.rooms_seen_by(demand, nodes)
-        known = self._errors(demand)
-        by_room = {r: known.get(r) or known.setdefault(r, fit_error(demand, r)) for r in set(rooms.values())}
+        distinct, error_in = set(rooms.values()), self._errors(demand)
+        verdict = quota_verdict(demand, uses, distinct, self._least(demand))
+        reasons = dict.fromkeys(verdict.rooms, _OVER_QUOTA + str(verdict.over)) if verdict else {}
+        errors = {room: error_in(room) for room in distinct.difference(reasons)}
         # kube-scheduler lists every distinct reason, so nodes that fail alike all quote the closest one's numbers.
         words = {
             wording: (_LACKS_ROOM if found.for_want_of_room else _OFFERS_NONE) + str(found)
-            for wording, found in closest(by_room.values()).items()
+            for wording, found in closest(errors.values()).items()
         }
+        reasons.update({room: words[error.wording] for room, error in errors.items()})
         if len(self._answers) >= _ANSWERS_KEPT:
             self._answers.clear()
-        answer = self._answers[demand, nodes] = {name: words[by_room[room].wording] for name, room in rooms.items()}
+        answer = Rejection({name: reasons[room] for name, room in rooms.items()}, verdict is not None)
+        self._answers[demand, nodes, uses] = answer
         return answer
+
+    def _current(self) -> dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection]:
+        if self._version != self._ledger.version:
+            self._version = self._ledger.version
+            self._answers.clear()
+        return self._answers

@@ -9,6 +9,7 @@ from allocator import metrics
 from allocator.binding.binder import Binder, BindRefused
 from allocator.binding.leadership import Leadership
 from allocator.scheduling.other_devices import nodes_lacking_devices, other_resources
+from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
 from allocator.scheduling.rejections import Rejections, shared_set
 from allocator.scheduling.unschedulable import UnschedulablePods
@@ -96,7 +97,7 @@ class Scheduler:
         claim = self._take_back_hold(info)
         if claim is None and info.uid in self._unschedulable.waiters:
             candidates = shared_set(frozenset(nodes))
-            if self.rejections.standing(info.demand, candidates) is not None:
+            if self.rejections.standing(info.demand, candidates, self._ledger.quota_uses(info)) is not None:
                 return self._reject(pod, info, candidates)
         # 4. Choose and reserve, or refuse the pod with a reason for each node.
         if not (feasible := self._choose(pod["spec"], info, nodes, claim)):
@@ -122,7 +123,7 @@ class Scheduler:
     def score(self, pod: Pod, nodes: list[str]) -> dict[str, int]:
         """Scores the nodes that fit from 0 to 10, for a pod whose preferences kube-scheduler weighs against ours."""
         info, _ = unbound_pod_info(pod, self._ledger.settings)
-        placements = self._placer.fitting(info.demand, nodes) if info.demand.request else []
+        placements = self._placer.fitting(self._ledger.within_quota(info), nodes) if info.demand.request else []
         costs = sorted({placement.cost for placement in placements})
         # By rank, and the best alone gets the top score: costs can differ by too little to show on a scale of ten.
         scores = {cost: (_TOP_SCORE - 1) * (len(costs) - rank) // len(costs) for rank, cost in enumerate(costs)}
@@ -140,10 +141,10 @@ class Scheduler:
             pod, info = await self._fetch(namespace, name, uid, term)
         # 2. Use the cards that filter reserved if they still stand, or else choose again on this node.
         hold = self._ledger.reservations.get(uid)
-        if hold is None or hold.stage is not Stage.HELD or hold.pod.node != node or self._ledger.is_outdated(hold):
+        if hold is None or not self._still_stands(hold, node):
             self._take_back_hold(info)
-            if (placement := self._placer.best(info.demand, [node])) is None:
-                raise BindRefused(f"another pod took the GPU room on {node} first; this one will be tried again")
+            if (placement := self._placer.best(self._ledger.within_quota(info), [node])) is None:
+                raise BindRefused(f"{self._why_lost(info, node)}; this one will be tried again")
             hold = self._hold(info, placement, HOLD_SECONDS)
         # 3. Write the Binding.
         await self._binder.bind(pod, hold, term)
@@ -162,6 +163,15 @@ class Scheduler:
             raise BindRefused("the pod or the leader changed after the node was chosen")
         return pod, info
 
+    def _still_stands(self, hold: Reservation, node: str) -> bool:
+        is_here = hold.stage is Stage.HELD and hold.pod.node == node
+        return is_here and not self._ledger.is_outdated(hold) and not self._ledger.over_quota(hold)
+
+    def _why_lost(self, info: PodInfo, node: str) -> str:
+        rooms = self._placer.rooms_seen_by(info.demand, [node]).values()
+        verdict = quota_verdict(info.demand, self._ledger.quota_uses(info), rooms)
+        return str(verdict.over) if verdict else f"another pod took the GPU room on {node} first"
+
     def _take_back_hold(self, info: PodInfo) -> Reservation | None:
         """Drops the pod's hold. Returns its claim, which stays until the pod has somewhere to go."""
         reservation = self._ledger.reservations.get(info.uid)
@@ -174,15 +184,16 @@ class Scheduler:
 
     def _choose(self, spec: Json, info: PodInfo, nodes: list[str], claim: Reservation | None) -> list[str]:
         """The best node, with cards reserved on it. Where kube-scheduler has preferences to weigh, all that fit."""
-        if claim is None and (info.demand.request is None or self._has_preferences(spec, nodes)):
-            nodes = [placement.node for placement in self._placer.fitting(info.demand, nodes)]
+        demand = self._ledger.within_quota(info)
+        if claim is None and (demand.request is None or self._has_preferences(spec, nodes)):
+            nodes = [placement.node for placement in self._placer.fitting(demand, nodes)]
             if len(nodes) != 1:
                 return nodes
         snapshot, best = self._ledger.snapshot(info.uid), None
         if claim is not None and claim.pod.node in nodes:
             # Pods were evicted for this room, so it comes before a better fit elsewhere.
-            best = self._placer.best(info.demand, [claim.pod.node], snapshot)
-        if (best := best or self._placer.best(info.demand, nodes, snapshot)) is None:
+            best = self._placer.best(demand, [claim.pod.node], snapshot)
+        if (best := best or self._placer.best(demand, nodes, snapshot)) is None:
             return []
         self._hold(info, best, PROVISIONING_HOLD_SECONDS if claims_volumes(spec) else HOLD_SECONDS)
         return [best.node]
@@ -201,11 +212,11 @@ class Scheduler:
         return has_preferences(spec) or any(untolerated(spec, taints, ("PreferNoSchedule",)))
 
     def _reject(self, pod: Pod, info: PodInfo, nodes: frozenset[str]) -> FilterResult:
-        self._unschedulable.add(info, nodes)
+        reasons, for_quota = self.rejections.rejection(info.demand, nodes, self._ledger.quota_uses(info))
+        self._unschedulable.add(info, nodes, for_quota=for_quota)
         claim = self._ledger.reservations.get(info.uid)
         if claim is None:
             self._post_filter(pod, info, nodes)
-        reasons = self.rejections.reasons(info.demand, nodes)
         if claim is not None and claim.pod.node in nodes:
             reasons = {**reasons, claim.pod.node: "node(s) hold GPU room for this pod while others terminate"}
         return _refusal(reasons)

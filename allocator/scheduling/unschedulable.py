@@ -1,16 +1,15 @@
-"""Pods that were refused for want of room. kube-scheduler would leave them for five minutes, so we wake them."""
+"""Pods that were refused for room or quota. kube-scheduler would leave them for five minutes, so we wake them."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from allocator.binding.fencing import NudgeRefused, nudge
 from allocator.scheduling.placer import Placer, Unfinished
-from allocator.state.demand import Demand
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.kube.client import Kube
@@ -34,29 +33,32 @@ class Waiter:
     # Monotonic times.
     refused_at: float
     retry_at: float = float("inf")
+    # It was last refused for its namespace's quota.
+    for_quota: bool = False
 
 
 def now_fitting(waiters: Iterable[Waiter], ledger: Ledger, placer: Placer) -> Iterator[Waiter]:
     """The pods that fit now, all together and highest priority first, so that one freed share does not wake all."""
     snapshot = ledger.snapshot()
-    hopeless: set[tuple[Demand, frozenset[str]]] = set()
+    hopeless: set[Hashable] = set()
     for waiter in sorted(waiters, key=lambda w: (-w.pod.priority, w.refused_at)):
-        demand, trial = waiter.pod.demand, snapshot
-        if claim := ledger.reservations.get(waiter.pod.uid):
+        pod, trial = waiter.pod, snapshot
+        question = pod.demand, waiter.nodes, ledger.quotas.covering(pod)
+        if claim := ledger.reservations.get(pod.uid):
             trial = snapshot.fork()
             trial.release(claim.pod)
-        elif (demand, waiter.nodes) in hopeless:
+        elif question in hopeless:
             continue
         try:
-            placement = placer.best(demand, waiter.nodes, trial)
+            placement = placer.best(trial.within_quota(pod), waiter.nodes, trial)
         except Unfinished:
             yield waiter
             return
         if placement is None:
-            hopeless.add((demand, waiter.nodes))
+            hopeless.add(question)
             continue
         snapshot = trial
-        snapshot.add_pod(demand, placement.node, placement.assignment)
+        snapshot.place(pod, placement.node, placement.assignment)
         yield waiter
 
 
@@ -67,15 +69,27 @@ class UnschedulablePods:
         self._placer = placer
         self.waiters: dict[str, Waiter] = {}
         self._freed: set[str] = set()
+        self._freed_namespaces: set[str] = set()
+        # By UID: when a pod was last refused for quota, in Unix time.
+        self._over_quota_at: dict[str, float] = {}
         self._something_freed = asyncio.Event()
+        ledger.quotas.on_freed.append(self._quota_freed)
         ledger.on_room_freed.append(self._room_freed)
         ledger.on_pod_bound.append(lambda pod: self.remove(pod.uid))
 
-    def add(self, pod: PodInfo, nodes: frozenset[str]) -> None:
-        self.waiters[pod.uid] = Waiter(pod, nodes, time.monotonic())
+    def add(self, pod: PodInfo, nodes: frozenset[str], *, for_quota: bool = False) -> None:
+        self.waiters[pod.uid] = Waiter(pod, nodes, time.monotonic(), for_quota=for_quota)
+        if for_quota:
+            self._over_quota_at[pod.uid] = time.time()
 
     def remove(self, uid: str) -> None:
         self.waiters.pop(uid, None)
+        self._over_quota_at.pop(uid, None)
+
+    def seconds_without_room(self) -> list[float]:
+        """How long each pod has waited that waits for room. Time spent over its own quota does not count."""
+        now, pods = time.time(), (waiter.pod for waiter in self.waiters.values() if not waiter.for_quota)
+        return [now - self._over_quota_at.get(pod.uid, pod.created) for pod in pods]
 
     def retry_in(self, pod: PodInfo, seconds: float) -> None:
         """Wakes the pod then, whether or not it fits."""
@@ -85,6 +99,11 @@ class UnschedulablePods:
     def _room_freed(self, node: str) -> None:
         if self.waiters:
             self._freed.add(node)
+            self._something_freed.set()
+
+    def _quota_freed(self, namespace: str) -> None:
+        if self.waiters:
+            self._freed_namespaces.add(namespace)
             self._something_freed.set()
 
     async def run(self) -> None:
@@ -103,11 +122,13 @@ class UnschedulablePods:
         now = time.monotonic()
         self.waiters = {uid: w for uid, w in self.waiters.items() if now - w.refused_at < _FORGET_SECONDS}
         freed, self._freed = self._freed, set()
-        hopeful = [w for w in self.waiters.values() if w.retry_at > now and not freed.isdisjoint(w.nodes)]
+        namespaces, self._freed_namespaces = self._freed_namespaces, set()
+        asleep = (w for w in self.waiters.values() if w.retry_at > now)
+        hopeful = [w for w in asleep if w.pod.namespace in namespaces or not freed.isdisjoint(w.nodes)]
         due = list(islice(now_fitting(hopeful, self._ledger, self._placer), _WOKEN_PER_SWEEP))
         if due:
             # A woken pod may fail kube-scheduler's other filters and leave the room, so the next sweep looks again.
-            self._freed = freed
+            self._freed, self._freed_namespaces = freed, namespaces
         due += islice((w for w in self.waiters.values() if w.retry_at <= now), _WOKEN_PER_SWEEP)
         for waiter in due:
             del self.waiters[waiter.pod.uid]

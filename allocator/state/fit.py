@@ -4,10 +4,11 @@ This is bin packing, so the search is bounded. Cards in the same state are tried
 which settles pods of a realistic size in a few steps.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from operator import attrgetter
+from math import inf
+from operator import add, attrgetter, le, sub
 from typing import TypeAlias
 
 from allocator.state.demand import Demand
@@ -22,6 +23,9 @@ _capacity = attrgetter(*(name for name in CardRoom._fields if name not in _IGNOR
 
 # Orders the cards that a share fits; the lowest is tried first.
 CardRank: TypeAlias = Callable[[CardRoom, Share], float]
+
+# What a pod holds of a card: MiB as `most_mib` counts them, then the MiB and cores that its allowance counts.
+_Held: TypeAlias = tuple[int, ...]
 
 
 class TooComplex(Exception):
@@ -93,13 +97,18 @@ def fits(demand: Demand, room: NodeRoom, effort: Effort | None = None) -> bool:
         return False
 
 
+def needs_search(request: PodRequest) -> bool:
+    """Whether a card that suits the pod by itself can still be the wrong choice beside its others."""
+    return len(request.containers) > 1 or (request.allowance is not None and request.containers[0].share.cards > 1)
+
+
 def assign(
     request: PodRequest, cards: Sequence[CardRoom], rank: CardRank = tightest, effort: Effort | None = None
 ) -> Assignment | None:
     """Choose cards for each container, lowest rank first, or return None if none fit. Raises TooComplex."""
     open_cards = {position: card for position, card in enumerate(cards) if eligible(card, request)}
     share = request.containers[0].share
-    if len(request.containers) == 1:
+    if not needs_search(request):
         ranked = sorted((rank(card, share), p) for p, card in open_cards.items() if takes(card, share, request))
         return (tuple(sorted(p for _, p in ranked[: share.cards])),) if len(ranked) >= share.cards else None
 
@@ -209,7 +218,7 @@ class _Search:
 
 
 class _LimitedSearch(_Search):
-    """Finds an assignment that holds at most `most_mib`, trying first the cards that add least to what the pod holds.
+    """Finds an assignment within `most_mib` and the allowance, trying first the cards that add least to what is held.
 
     What an init container adds depends on where the others are, so here it branches the search too.
     """
@@ -217,19 +226,30 @@ class _LimitedSearch(_Search):
     def __init__(self, request: PodRequest, cards: dict[int, CardRoom], rank: CardRank, effort: Effort) -> None:
         super().__init__(request, cards, rank, effort)
         self._before = cards
-        self._held = dict.fromkeys(cards, 0)
+        self._limits = (inf if request.most_mib is None else request.most_mib, *(request.allowance or (inf, inf)))
+        self._held: dict[int, _Held] = {}
         for position, card in cards.items():
-            self._set(position, card, 0)
+            self._set(position, card, (0, 0, 0))
 
-    def _set(self, position: int, card: CardRoom, held: int) -> None:
+    def _set(self, position: int, card: CardRoom, held: _Held) -> None:
         self._cards[position], self._held[position] = card, held
-        self._states[position] = (*_state(card), self._before[position].free_mib, held)
+        self._states[position] = (
+            *_state(card),
+            self._before[position].free_mib,
+            self._before[position].free_cores,
+            *held,
+        )
 
-    def _added(self, position: int, share: Share) -> int:
+    def _added(self, position: int, share: Share) -> _Held:
         """How much more the pod would hold with this share on that card."""
         card = self._cards[position]
         running = self._before[position].free_mib - card.free_mib
-        return max(0, min(card.size_mib, running + share.held_on(card.size_mib, card.mig)) - self._held[position])
+        needed = (
+            min(card.size_mib, running + share.held_on(card.size_mib, card.mig)),
+            running + share.memory_on(card.size_mib, card.mig),
+            self._before[position].free_cores - card.free_cores + share.cores,
+        )
+        return tuple(max(0, more) for more in map(sub, needed, self._held[position]))
 
     def _place(self, depth: int) -> bool:
         if depth == len(self._order):
@@ -239,19 +259,20 @@ class _LimitedSearch(_Search):
             return False
         number = self._order[depth]
         share, passes = self._containers[number].share, self._containers[number].phase is Phase.INIT
-        left = (self._request.most_mib or 0) - sum(self._held.values())
+        left = tuple(map(sub, self._limits, _total(self._held.values())))
         added = {position: self._added(position, share) for position in self._options(share)}
-        options = sorted((position for position in added if added[position] <= left), key=added.__getitem__)
-        if sum(added[position] for position in options[: share.cards]) > left:
+        options = sorted((position for position in added if all(map(le, added[position], left))), key=added.__getitem__)
+        least = (sum(sorted(column)[: share.cards]) for column in zip(*map(added.__getitem__, options), strict=True))
+        if not all(map(le, least, left)):
             return False
         for chosen in _distinct_choices(options, [self._states[p] for p in options], share.cards):
             self._spend()
-            if sum(added[position] for position in chosen) > left:
+            if not all(map(le, _total(map(added.__getitem__, chosen)), left)):
                 continue
             before = [(position, self._cards[position], self._held[position]) for position in chosen]
             for position, card, held in before:
                 after = card if passes else card.adding(share.memory_on(card.size_mib, card.mig), share.cores, pods=0)
-                self._set(position, after, held + added[position])
+                self._set(position, after, tuple(map(add, held, added[position])))
             self._chosen[number] = chosen
             if self._place(depth + 1):
                 return True
@@ -259,6 +280,10 @@ class _LimitedSearch(_Search):
                 self._set(*each)
         self._dead_ends.add(situation)
         return False
+
+
+def _total(amounts: Iterable[_Held]) -> _Held:
+    return tuple(map(sum, zip(*amounts, strict=True)))
 
 
 def _state(card: CardRoom) -> tuple[int, ...]:

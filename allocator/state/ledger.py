@@ -10,18 +10,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from allocator.state.backend import Backend
+from allocator.state.demand import Demand
 from allocator.state.info import NodeInfo, PodInfo, bound_pod_info, node_info
 from allocator.state.node_state import NodeState
 from allocator.state.quotas import Quotas
 from allocator.state.reservation import Reservation, Stage
 from allocator.state.room import Assignment, NodeRoom
 from allocator.state.snapshot import Snapshot
-from gpuslice.core.allocation import held_per_card
+from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.native_quota import read_native
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import is_finished
-from gpuslice.core.quota import Granted, granted, read_caps
+from gpuslice.core.quota import CapUse, Granted, OverQuota, granted, over_quota, read_caps
 from gpuslice.core.rawjson import Json
+from gpuslice.core.request.model import ALL_CORES
 from gpuslice.core.settings.install import Settings
 
 
@@ -35,11 +37,13 @@ class Ledger:
         self.quotas = Quotas()
         # What each namespace's bound pods hold, terminating ones too. One that holds nothing is absent.
         self.granted_by_namespace: dict[str, Granted] = {}
+        # How many cards there are, by MiB less the headroom and by whether they are MIG instances.
+        self._card_sizes: Counter[tuple[int, bool]] = Counter()
         # How many pods hold cards, by priority.
         self.priorities: Counter[int] = Counter()
         # Grow with every change of room, and with every change to a node itself.
         self.version = self.nodes_version = 0
-        # Grows also when a pod is bound or starts to terminate, which changes no room but who can be evicted.
+        # Grows also when a pod is bound or starts to terminate, or quota is freed: that changes who can be evicted.
         self.tenancy_version = 0
         # Called with a node's name when something may fit there that did not before.
         self.on_room_freed: list[Callable[[str], None]] = []
@@ -48,6 +52,7 @@ class Ledger:
         self._node_names: dict[str, str] = {}
         self._rooms: dict[str, NodeRoom] = {}
         self._stale_rooms: set[str] = set()
+        self.quotas.on_freed.append(self._quota_freed)
 
     @property
     def rooms(self) -> Mapping[str, NodeRoom]:
@@ -63,7 +68,7 @@ class Ledger:
     def snapshot(self, uid: str = "") -> Snapshot:
         """The cluster as it is now, to try changes on. The reservation of the pod with this UID is left out."""
         version = self.version
-        snapshot = Snapshot(self.nodes, self.rooms, lambda: self.version == version)
+        snapshot = Snapshot(self.nodes, self.rooms, lambda: self.version == version, self.quotas, self._card_sizes)
         if reservation := self.reservations.get(uid):
             snapshot.release(reservation.pod)
         return snapshot
@@ -73,6 +78,14 @@ class Ledger:
         if node not in self.rooms:
             raise KeyError(node)
         return self.snapshot(uid).room(node).shared()
+
+    def quota_uses(self, pod: PodInfo) -> tuple[CapUse, ...]:
+        """The caps that cover the pod and their use, not counting its own reservation."""
+        return self.snapshot(pod.uid).quota_uses(pod) if pod.namespace in self.quotas.caps else ()
+
+    def within_quota(self, pod: PodInfo) -> Demand:
+        """The demand to find cards for. Do not await between this call and `reserve`."""
+        return self.snapshot(pod.uid).within_quota(pod) if pod.namespace in self.quotas.caps else pod.demand
 
     def unreadable_nodes(self) -> list[NodeInfo]:
         return [state.info for state in self.nodes.values() if state.info.problem]
@@ -91,9 +104,14 @@ class Ledger:
         self._node_names.pop(state.info.uid, None)
         if facts.uid:
             self._node_names[facts.uid] = facts.name
+        self._card_sizes += self._sizes_of(facts)
+        self._card_sizes -= self._sizes_of(state.info)
         state.info = facts
         self.nodes_version += 1
         self._changed(state, freed=True)
+        for pod in list(state.tenants.values()):
+            if any(map(_is_unsized, pod.grants)) and pod.uid in self.bound:
+                self.set_pod(pod)
 
     def forget_node(self, uid: str) -> None:
         if name := self._node_names.get(uid):
@@ -118,6 +136,8 @@ class Ledger:
             pod = replace(
                 pod, grants=known.grants, demand=known.demand, labels=known.labels, scope=known.scope, unaccounted=False
             )
+        if any(map(_is_unsized, pod.grants)):
+            pod = self._with_whole_cards(pod)
         if pod == known:
             return
         reservation = self.reservations.pop(pod.uid, None)
@@ -166,7 +186,7 @@ class Ledger:
     def reserve_all(
         self, placed: Iterable[tuple[PodInfo, str, Assignment]], stage: Stage, expires: float
     ) -> list[Reservation]:
-        """Calls `reserve` for every pod, or undoes them all. It checks no room: find the places on one snapshot."""
+        """Calls `reserve` for every pod, or undoes them all. It checks nothing: find the places on one snapshot."""
         reservations = []
         with ExitStack() as undo:
             for pod, node, assignment in placed:
@@ -183,6 +203,10 @@ class Ledger:
         """Whether the node has changed, or another scheduler has bound a pod there, since the cards were chosen."""
         state = self.nodes[reservation.pod.node]
         return state.info is not reservation.node or state.arrivals != reservation.arrivals
+
+    def over_quota(self, reservation: Reservation) -> OverQuota | None:
+        """A cap that has been lowered, or filled by pods that we did not place, since the cards were chosen."""
+        return over_quota(self.quota_uses(reservation.pod), granted(reservation.pod.grants))
 
     def is_unsent(self, uid: str) -> bool:
         """Whether the pod has a hold or a claim. Unlike a Binding, those can be taken back."""
@@ -222,6 +246,19 @@ class Ledger:
         for uid, reservation in list(self.reservations.items()):
             if self.is_unsent(uid) and (due is None or reservation.expires <= due):
                 self.release(uid)
+
+    def _with_whole_cards(self, pod: PodInfo) -> PodInfo:
+        """The pod with all the memory of its whole cards, as far as its node has listed them yet."""
+        cards = self.nodes[pod.node].info.cards if pod.node in self.nodes else ()
+        sizes = {card.uuid: max(0, card.memory_mib - self.settings.headroom_mib) for card in cards}
+        grants = (g._replace(memory_mib=sizes.get(g.uuid, 0)) if _is_unsized(g) else g for g in pod.grants)
+        return replace(pod, grants=tuple(grants))
+
+    def _sizes_of(self, node: NodeInfo) -> Counter[tuple[int, bool]]:
+        return Counter((max(0, card.memory_mib - self.settings.headroom_mib), card.mig) for card in node.cards)
+
+    def _quota_freed(self, _namespace: str) -> None:
+        self.tenancy_version += 1
 
     def _count_bound(self, pod: PodInfo | None, sign: int) -> None:
         if pod is not None and pod.grants:
@@ -263,6 +300,11 @@ class Ledger:
         if freed:
             for listener in self.on_room_freed:
                 listener(name)
+
+
+def _is_unsized(grant: Grant) -> bool:
+    """Whether this is a whole card as another system's scheduler records it, with no memory."""
+    return not grant.memory_mib and grant.cores == ALL_CORES
 
 
 def _footprint(pod: PodInfo) -> object:

@@ -1,6 +1,6 @@
 """Each namespace's caps, and the running totals of what its pods are granted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 
 from allocator.state.info import PodInfo
 from gpuslice.core.native_quota import NativeQuota
@@ -16,8 +16,8 @@ class Quotas:
     def __init__(self) -> None:
         # By namespace. Only those with a cap are here.
         self.caps: dict[str, tuple[Cap, ...]] = {}
-        # Called with a namespace when one of its caps, or the use of one, has changed.
-        self.on_change: list[Callable[[str], None]] = []
+        # Called with a namespace when its caps may allow what they did not.
+        self.on_freed: list[Callable[[str], None]] = []
         # By namespace, then UID. Only previews read these, since Kubernetes enforces them.
         self.native: dict[str, dict[str, NativeQuota]] = {}
         self._native_namespaces: dict[str, str] = {}
@@ -41,7 +41,7 @@ class Quotas:
             self.caps[namespace] = tuple(sorted(every, key=lambda cap: (cap.quota, cap.key)))
         else:
             del self._by_uid[namespace], self.caps[namespace]
-        self._changed(namespace)
+        self._freed(namespace)
 
     def set_native(self, uid: str, namespace: str, quota: NativeQuota | None) -> None:
         if quota:
@@ -68,17 +68,21 @@ class Quotas:
                     del totals[pod.scope]
                 if not totals:
                     del self._totals[pod.namespace]
-        if (pod := new or old) and pod.namespace in self.caps:
-            self._changed(pod.namespace)
+        if old and old.grants and old.namespace in self.caps:
+            self._freed(old.namespace)
 
-    def uses(self, namespace: str) -> tuple[CapUse, ...]:
-        """The namespace's caps, with what its bound pods and reservations count for against each."""
-        return tuple(CapUse(cap, self.held_under(namespace, cap)) for cap in self.caps.get(namespace, ()))
+    def uses(self, namespace: str, more: Mapping[PodScope, Granted] | None = None) -> tuple[CapUse, ...]:
+        """The namespace's caps, with what its bound pods and reservations count for against each, plus `more`."""
+        return tuple(CapUse(cap, self.held_under(namespace, cap, more)) for cap in self.caps.get(namespace, ()))
 
-    def held_under(self, namespace: str, cap: Cap) -> int:
-        totals = self._totals.get(namespace, {}).items()
+    def held_under(self, namespace: str, cap: Cap, more: Mapping[PodScope, Granted] | None = None) -> int:
+        totals = (*self._totals.get(namespace, {}).items(), *(more or {}).items())
         return sum(total.of(cap.capped) for scope, total in totals if cap.covers(scope))
 
-    def _changed(self, namespace: str) -> None:
-        for listener in self.on_change:
+    def covering(self, pod: PodInfo) -> Hashable:
+        """A key that is equal for pods which the same caps cover."""
+        return (pod.namespace, pod.scope) if pod.namespace in self.caps else None
+
+    def _freed(self, namespace: str) -> None:
+        for listener in self.on_freed:
             listener(namespace)

@@ -5,12 +5,14 @@ Equal rooms are one object, so fit and cost are computed once for all the nodes 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from operator import attrgetter
+from operator import attrgetter, gt
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from allocator.state.demand import IN_INIT, Demand
+from gpuslice.core.allocation import Grant
 from gpuslice.core.pods import peak
+from gpuslice.core.quota import Granted, granted
 from gpuslice.core.request.model import ALL_CORES, PodRequest
 
 # For each GPU container, the positions of its cards in the room.
@@ -126,7 +128,16 @@ def held_mib(request: PodRequest, assignment: Assignment, cards: Sequence[CardRo
 def is_within_limit(
     request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]
 ) -> bool:
+    if request.allowance and any(map(gt, granted_in(request, assignment, cards), request.allowance)):
+        return False
     return request.most_mib is None or held_mib(request, assignment, cards) <= request.most_mib
+
+
+def granted_in(
+    request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]
+) -> Granted:
+    """What the pod would count for against its namespace's caps."""
+    return granted(Grant("", *taken) for taken in taken_per_card(request, assignment, cards).values())
 
 
 def taken_per_card(

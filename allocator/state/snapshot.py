@@ -7,29 +7,43 @@ from itertools import repeat
 from allocator.state.demand import Demand
 from allocator.state.info import PodInfo
 from allocator.state.node_state import NodeState
-from allocator.state.room import NO_ROOM, Assignment, NodeRoom
+from allocator.state.quotas import Quotas
+from allocator.state.room import NO_ROOM, Assignment, NodeRoom, granted_in
+from gpuslice.core.quota import CapUse, Granted, granted, least_granted, most_granted, over_quota
+from gpuslice.core.quota_scopes import PodScope
 from gpuslice.core.request.selector import CardSelector
+
+# Of a pod that is over its quota on any card.
+NO_ALLOWANCE = (0, 0)
 
 
 class Snapshot:
     """A changeable view of the ledger. It stores only its changes, and is valid until the ledger changes."""
 
-    __slots__ = ("_changed", "_is_current", "_nodes", "_removed", "_rooms", "_taken")
+    __slots__ = ("_changed", "_counted", "_is_current", "_nodes", "_quotas", "_removed", "_rooms", "_sizes", "_taken")
 
     def __init__(
-        self, nodes: Mapping[str, NodeState], rooms: Mapping[str, NodeRoom], is_current: Callable[[], bool]
+        self,
+        nodes: Mapping[str, NodeState],
+        rooms: Mapping[str, NodeRoom],
+        is_current: Callable[[], bool],
+        quotas: Quotas,
+        card_sizes: Collection[tuple[int, bool]],
     ) -> None:
         self._nodes, self._rooms, self._is_current = nodes, rooms, is_current
+        self._quotas, self._sizes = quotas, card_sizes
         self._changed: dict[str, NodeRoom] = {}
         self._removed: set[str] = set()
         # By node and resource: the change in the use of what rooms leave out.
         self._taken: dict[tuple[str, str], int] = {}
+        # By namespace with a cap: the change in what its pods are granted. Forks share the inner dicts.
+        self._counted: dict[str, dict[PodScope, Granted]] = {}
 
     def fork(self, rooms: Mapping[str, NodeRoom] | None = None) -> "Snapshot":
         """A copy that changes apart from this one. `rooms` replace those of their nodes."""
-        fork = Snapshot(self._nodes, self._rooms, self._is_current)
+        fork = Snapshot(self._nodes, self._rooms, self._is_current, self._quotas, self._sizes)
         fork._changed, fork._removed = {**self._changed, **(rooms or {})}, set(self._removed)
-        fork._taken = dict(self._taken)
+        fork._taken, fork._counted = dict(self._taken), dict(self._counted)
         return fork
 
     def room(self, node: str) -> NodeRoom:
@@ -56,8 +70,41 @@ class Snapshot:
             return [self._marked(name, room, selector, made) for name, room in zip(nodes, rooms, strict=True)]
         return rooms
 
+    def quota_uses(self, pod: PodInfo) -> tuple[CapUse, ...]:
+        """The caps that cover the pod, and the use of each."""
+        if pod.namespace not in self._quotas.caps:
+            return ()
+        uses = self._quotas.uses(pod.namespace, self._counted.get(pod.namespace))
+        return tuple(use for use in uses if use.cap.covers(pod.scope))
+
+    def within_quota(self, pod: PodInfo) -> Demand:
+        """The pod's demand, changed so that it fits only where it would be within its caps."""
+        request = pod.demand.request
+        if request is None or not (uses := self.quota_uses(pod)):
+            return pod.demand
+        # Scores are cached by demand, so an allowance that rules out nothing, or everything, is always written alike.
+        most = most_granted(request, self._sizes)
+        if not over_quota(uses, most):
+            return pod.demand
+        allowance = NO_ALLOWANCE
+        if not over_quota(uses, least_granted(request, self._sizes)):
+            memory = min((most.memory_mib, *(use.left for use in uses if use.cap.capped == "memory")))
+            allowance = memory, min((most.cores, *(use.left for use in uses if use.cap.capped == "cores")))
+        return replace(pod.demand, request=replace(request, allowance=allowance))
+
+    def place(self, pod: PodInfo, node: str, assignment: Assignment) -> None:
+        """Takes room and quota for a pod. Find the assignment for its demand `within_quota`."""
+        if pod.demand.request and pod.namespace in self._quotas.caps:
+            self.count(pod, granted_in(pod.demand.request, assignment, self.room(node).cards), 1)
+        self.add_pod(pod.demand, node, assignment)
+
+    def count(self, pod: PodInfo, amount: Granted, times: int) -> None:
+        """Takes quota, and no room, for this many pods of that namespace and scope."""
+        totals = self._counted.get(pod.namespace, {})
+        self._counted[pod.namespace] = {**totals, pod.scope: totals.get(pod.scope, Granted()).plus(amount, times)}
+
     def add_pod(self, demand: Demand, node: str, assignment: Assignment) -> None:
-        """Takes room for a pod. To be able to take that back, add it to a fork."""
+        """Takes room, and no quota, for a pod. To be able to take that back, add it to a fork."""
         self._changed[node] = self.room(node).after(demand, assignment)
         self._take(node, demand, 1)
 
@@ -69,6 +116,7 @@ class Snapshot:
         self._changed[node] = state.without(self.room(node), present.values())
         for pod in present.values():
             self._take(node, pod.demand, -1)
+            self._count_tenant(pod, -1)
 
     def release(self, reserved: PodInfo) -> None:
         """Undoes a pod's reservation altogether, so that the pod does not stand in its own way."""
@@ -77,20 +125,28 @@ class Snapshot:
             state, uid = self._nodes[node], reserved.uid
             closed, busy = state.why_closed(ignoring=uid), state.is_busy(ignoring=uid)
             self._changed[node] = replace(self._changed[node], closed=closed, busy=busy)
+        else:
+            self._count_tenant(reserved, -1)
 
     def restore_pod(self, pod: PodInfo) -> None:
         """Puts a removed pod back on the cards that it had."""
         self._removed.remove(pod.uid)
         self._changed[pod.node] = self._nodes[pod.node].with_back(self.room(pod.node), pod)
         self._take(pod.node, pod.demand, 1)
+        self._count_tenant(pod, 1)
 
     def add_node(self, node: NodeState) -> None:
         self._nodes = {**self._nodes, node.info.name: node}
-        self._changed[node.info.name] = node.room()
+        room = self._changed[node.info.name] = node.room()
+        self._sizes = {*self._sizes, *((card.size_mib, card.mig) for card in room.cards)}
 
     def remove_node(self, name: str) -> None:
         self._nodes = {other: state for other, state in self._nodes.items() if other != name}
         self._changed[name] = NO_ROOM
+
+    def _count_tenant(self, pod: PodInfo, sign: int) -> None:
+        if pod.namespace in self._quotas.caps:
+            self.count(pod, granted(pod.grants), sign)
 
     def _take(self, node: str, demand: Demand, sign: int) -> None:
         for resource, amount in demand.others:

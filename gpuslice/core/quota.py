@@ -46,6 +46,15 @@ def granted(grants: Iterable[Grant]) -> Granted:
     return Granted(memory, cores)
 
 
+def most_granted(request: PodRequest, sizes: Collection[tuple[int, bool]]) -> Granted:
+    """An upper bound, to go with `least_granted`: it takes no two containers to be on one card."""
+    total = Granted()
+    for share in (container.share for container in request.containers):
+        memory = max((share.memory_on(size, mig) for size, mig in sizes), default=0)
+        total = total.plus(Granted(memory, share.cores), share.cards)
+    return total
+
+
 def least_granted(request: PodRequest, sizes: Collection[tuple[int, bool]]) -> Granted:
     """A lower bound on what the pod would be granted, given each card's MiB and whether it is a MIG instance."""
     memory, cores = [], []
@@ -95,17 +104,20 @@ class OverQuota(NamedTuple):
     cap: Cap
     used: int
     wanted: int
+    # It would be within the cap on other cards, which have no room now.
+    less_elsewhere: bool = False
 
     @property
     def never_fits(self) -> bool:
         """Whether the pod would be over the cap even with no other pod under it."""
-        return self.wanted > self.cap.hard
+        return self.wanted > self.cap.hard and not self.less_elsewhere
 
     def __str__(self) -> str:
         cap = self.cap
         if cap.problem:
             return f"ResourceQuota {cap.quota} allows nothing until its {cap.key} can be read: {cap.problem}"
-        fix = "ask for less" if self.never_fits else "wait for a pod of the namespace to end, ask for less,"
+        wait = "room on cards where it takes less" if self.less_elsewhere else "a pod of the namespace to end"
+        fix = "ask for less" if self.never_fits else f"wait for {wait}, ask for less,"
         return (
             f"ResourceQuota {cap.quota} caps {cap.key} at {cap.amount(cap.hard)}, with {cap.amount(self.used)} used "
             f"and {cap.amount(self.wanted)} wanted; {fix} or have the quota raised"

@@ -120,6 +120,8 @@ class _Handshake:
         ledger, pod = self._ledger, reservation.pod
         if not ledger.holds(reservation):
             raise NotDelivered("the pod was deleted or bound while it waited for the device plugin")
+        if over := ledger.over_quota(reservation):
+            raise NotDelivered(str(over))
         snapshot = ledger.snapshot(pod.uid)
         room = snapshot.room(pod.node)
         if ledger.nodes[pod.node].info is reservation.node and not room.closed:
@@ -132,10 +134,11 @@ class _Handshake:
 
     def _predict_again(self, pod: PodInfo, snapshot: Snapshot) -> Assignment | None:
         """The cards that the plugin will pick. It counts the pods that have reached it, not those that still queue."""
-        tenants = self._ledger.nodes[pod.node].tenants.values()
+        # Those that queue keep their quota.
+        demand, tenants = snapshot.within_quota(pod), self._ledger.nodes[pod.node].tenants.values()
         snapshot.remove_pods(pod.node, (p for p in tenants if p.uid not in self._ledger.bound))
-        (room,) = snapshot.rooms_seen_by(pod.demand, [pod.node])
-        return fit(pod.demand, room)
+        (room,) = snapshot.rooms_seen_by(demand, [pod.node])
+        return fit(demand, room)
 
     async def _remove_stale_annotations(self, pod: Pod, written: Annotations) -> None:
         """Removes the plugin's annotations from a copied or half-placed pod. A Binding can only add annotations."""

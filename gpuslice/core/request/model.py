@@ -85,7 +85,14 @@ class PodRequest:
     card_policy: PolicyName | None = None
     # The most that the pod may hold over all its cards, as `Share.held_on` counts it. None sets no limit.
     most_mib: int | None = None
+    # The MiB and cores that its namespace's caps have left for its grants. Only the allocator sets it.
+    allowance: tuple[int, int] | None = None
 
     def allows(self, share: Share, card_mib: int, mig: bool = False) -> bool:
-        """Whether one of its shares would stay within `most_mib` if all its cards were like this one."""
+        """Whether one of its shares would stay within `most_mib` if all its cards were like this one.
+
+        A card is ruled out too if it alone would exceed the allowance.
+        """
+        if (left := self.allowance) and (share.memory_on(card_mib, mig) > left[0] or share.cores > left[1]):
+            return False
         return self.most_mib is None or share.cards * share.held_on(card_mib, mig) <= self.most_mib

@@ -85,6 +85,24 @@ def test_a_limit_refuses_a_pod_exactly_when_every_assignment_would_hold_more(wan
         assert assign(replace(wanted, most_mib=least - 1), room) is None
 
 
+def grants_of(wanted, room, assignment):
+    return tuple(map(sum, zip(*taken_per_card(wanted, assignment, room).values(), strict=True)))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(requests(), st.lists(card_rooms(), min_size=2, max_size=3).map(tuple))
+def test_an_allowance_refuses_a_pod_exactly_when_every_assignment_would_exceed_it(wanted, room):
+    everything = product(*(combinations(range(len(room)), c.share.cards) for c in wanted.containers))
+    possible = {grants_of(wanted, room, each) for each in everything if is_valid(wanted, room, each)}
+    for allowance in {each for m, c in possible for each in ((m, c), (m - 1, c), (m, max(0, c - 1)))}:
+        within = {(memory, cores) for memory, cores in possible if memory <= allowance[0] and cores <= allowance[1]}
+        if (found := assign(replace(wanted, allowance=allowance), room)) is None:
+            assert not within
+        else:
+            assert is_valid(wanted, room, found)
+            assert grants_of(wanted, room, found) in within
+
+
 def test_the_search_backs_out_of_a_greedy_choice():
     # Tightest fit puts 5 on the 6, and then 3 + 3 + 3 cannot share the 8.
     assert assign(request(3, 5, 3, 3), cards(6, 8))[1] == (1,)

@@ -1,0 +1,69 @@
+"""Tells whether a pod that fits none of some rooms waits for its namespace's quota, and with which numbers."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from allocator.state.demand import Demand
+from allocator.state.fit import TooComplex, fit, is_open_to
+from allocator.state.room import CardRoom, NodeRoom, granted_in
+from gpuslice.core.quota import CapUse, Granted, OverQuota, least_granted, over_quota
+from gpuslice.core.request.model import PodRequest, Share
+
+
+class QuotaVerdict(NamedTuple):
+    # The numbers of the room where the pod comes closest to being within its caps.
+    over: OverQuota
+    # The rooms that it is kept out of for that reason.
+    rooms: Collection[NodeRoom]
+
+
+def accepted_sizes(request: PodRequest, rooms: Iterable[NodeRoom]) -> set[tuple[int, bool]]:
+    """The MiB of each card that the pod may use, and whether it is a MIG instance."""
+    kinds = {(c.model, c.size_mib, c.mig) for room in rooms for c in room.cards if c.usable and c.selected}
+    return {(size, mig) for model, size, mig in kinds if request.selector.accepts_kind(model, mig)}
+
+
+def least_in(demand: Demand, room: NodeRoom) -> Granted | None:
+    """The least that the pod would be granted in the room, were it empty. None if it has no card for the pod."""
+    if (request := demand.request) is None or not is_open_to(demand, room):
+        return None
+    sizes = accepted_sizes(request, [room])
+    if all(any(0 < c.share.memory_on(size, mig) <= size for size, mig in sizes) for c in request.containers):
+        return least_granted(request, sizes)
+    return None
+
+
+def quota_verdict(
+    demand: Demand,
+    uses: Sequence[CapUse],
+    rooms: Collection[NodeRoom],
+    least_of: Callable[[NodeRoom], Granted | None] | None = None,
+) -> QuotaVerdict | None:
+    """The quota is the cause if no free room would help, or if the pod would be placed now without it.
+
+    `demand` is the pod's own, with no allowance. `least_of` may stand in for `least_in`, to cache it.
+    """
+    if not uses:
+        return None
+    judge, least_of = cache(partial(over_quota, uses)), least_of or partial(least_in, demand)
+    found = {room: judge(least) for room in rooms if (least := least_of(room))}
+    could_fit = None in found.values()
+    if could_fit:
+        found = {room: judge(taken) for room in found if (taken := _granted_now(demand, room))}
+    if not (blocked := {room: over for room, over in found.items() if over}):
+        return None
+    closest = min(blocked.values(), key=lambda over: (over.never_fits, over.wanted - over.cap.hard + over.used))
+    return QuotaVerdict(closest._replace(less_elsewhere=could_fit), blocked)
+
+
+def _granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
+    try:
+        assignment = fit(demand, room, _cheapest)
+    except TooComplex:
+        return None
+    return granted_in(demand.request, assignment, room.cards) if demand.request and assignment else None
+
+
+def _cheapest(card: CardRoom, share: Share) -> float:
+    return share.memory_on(card.size_mib, card.mig)
