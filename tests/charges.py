@@ -15,24 +15,32 @@ def spec_of(apps, early=()):
     }
 
 
-def random_spec(chance):
+def random_spec(chance, plugin=None):
+    """With another system's `plugin`, a pod in that dialect."""
+
     def limits():
         mib, cards = chance.choice((500, 2048, 4096, 6000, 8192, 12000, 16000)), chance.choice((1, 1, 1, 2, 2, 3))
         cores, percent = chance.choice((30, 60, 100)), chance.choice((10, 33, 50, 100))
-        return chance.choice(
-            [
+        by_dialect = {
+            "hami": [
                 *[{MEMORY: mib, COUNT: cards}] * 5,
                 {MEMORY: f"{mib * 1001}k"},
                 {MEMORY: mib, CORES: cores},
                 {PERCENT: percent, COUNT: cards},
                 {COUNT: cards},
                 {CORES: cores},
+            ],
+            "volcano-vgpu": [
                 {"volcano.sh/vgpu-memory-percentage": percent, "volcano.sh/vgpu-number": cards},
-                {"tencent.com/vcuda-core": cores, "tencent.com/vcuda-memory": mib // 256},
-            ]
-        )
+                {"volcano.sh/vgpu-memory": mib, "volcano.sh/vgpu-cores": cores},
+            ],
+            "tencent": [{"tencent.com/vcuda-core": cores, "tencent.com/vcuda-memory": mib // 256}],
+        }
+        return chance.choice(by_dialect.get(plugin) or [each for some in by_dialect.values() for each in some])
 
-    early = [(chance.choice(("init", "init", "sidecar")), limits()) for _ in range(chance.choice((0, 1, 1, 1, 2, 3)))]
+    # Of the other plugins, only HAMi's serves init containers.
+    count = chance.choice((0, 1, 1, 1, 2, 3)) if plugin in (None, "hami") else 0
+    early = [(chance.choice(("init", "init", "sidecar")), limits()) for _ in range(count)]
     return spec_of([limits() for _ in range(chance.choice((1, 1, 2, 3)))], early)
 
 

@@ -15,6 +15,7 @@ from allocator.state.reservation import Stage
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
 from gpuslice.core.names import Install
+from tests.allocator.backends.objects import node_with
 from tests.builders import CORES, COUNT, MEMORY, PERCENT, instances, ledger_of, node
 from tests.charges import amounts_of, charged_mib, random_spec, spec_of
 from tests.webhook.objects import deployment
@@ -210,6 +211,34 @@ def test_no_pod_holds_more_than_it_was_charged(seed):
             cluster.ledger.forget_pod(chance.choice(list(cluster.ledger.bound)))
     assert seen["placed"] >= 15
     assert seen["with_init"] >= 5
+
+
+OTHER_PLUGINS = {
+    "hami": (
+        {"hami.io/node-nvidia-register": "GPU-a,9,16384,100,T4,0,true:GPU-b,9,81920,100,A100,0,true:"},
+        {COUNT: 18},
+    ),
+    "volcano-vgpu": (
+        {"volcano.sh/node-vgpu-register": "GPU-a,9,16384,T4,true:GPU-b,9,81920,A100,true:"},
+        {"volcano.sh/vgpu-number": 18},
+    ),
+    "tencent": ({}, {"tencent.com/vcuda-core": 200, "tencent.com/vcuda-memory": 640}),
+}
+
+
+@pytest.mark.parametrize("plugin", OTHER_PLUGINS)
+def test_no_pod_holds_more_than_it_was_charged_under_another_systems_plugin(plugin):
+    chance, placed = random.Random(0), 0
+    settings = {"devicePlugin": plugin, "dialects": [plugin], "assumedCardMiB": 16384, "neverFits": "warn"}
+    cluster, before_any_node = Cluster(**settings), Cluster(**settings)
+    cluster.ledger.observe_node(node_with(*OTHER_PLUGINS[plugin]))
+    for _ in range(100):
+        spec = random_spec(chance, plugin)
+        if (stored := chance.choice((cluster, before_any_node)).admit(spec)) and (held := cluster.place(stored)):
+            assert sum(held.values()) <= charged_mib(stored["spec"]), (stored, held)
+            cluster.ledger.forget_pod(stored["metadata"]["uid"])
+            placed += 1
+    assert placed >= 10
 
 
 @pytest.mark.parametrize("seed", range(6))
