@@ -9,6 +9,7 @@ from allocator.preemption.preemptor import Preemptor
 from allocator.scheduling.other_devices import nodes_lacking_devices
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.rejections import Rejections, shared_set
+from allocator.scheduling.uncharged import why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
@@ -41,7 +42,7 @@ class ProposalReview:
         info, problems = unbound_pod_info(pod, self._ledger.settings)
         ended = await self._preemptor.already_gone(info, nodes)
         claim, bound = self._ledger.reservations.get(info.uid), self._ledger.bound
-        if problems or (claim is not None and claim.stage is not Stage.CLAIMED):
+        if problems or why_uncovered(info, self._ledger) or (claim is not None and claim.stage is not Stage.CLAIMED):
             return None
         victims = {
             node: [bound[uid] for uid in proposals[node].victim_uids if uid in bound]

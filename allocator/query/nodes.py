@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from allocator.query.host import Shortage, has_host_room, shortages
 from allocator.query.never_fits import uncharged
-from allocator.scheduling.fit_errors import NO_USABLE_CARD, charge_error, fit_error, is_kept_off_by_outside_use
+from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, is_kept_off_by_outside_use, without_charge
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import fits
@@ -217,7 +217,7 @@ def _why_no_card(demand: Demand, room: NodeRoom) -> str:
         sizes = [card.size_mib for card in usable if card.mig]
         if any(s.fits_instance(size) and not s.memory_on(size, mig=True) for size in sizes for s in shares):
             return _how_to_get_instances(demand, room)
-        if charge_error(demand, room):
+        if fits(without_charge(demand), room):
             return "Delete the pod and create it again, so that it is charged for the cards of {nodes}."
     return f"Something is wrong with {{nodes}}. {RUN_DOCTOR}"
 

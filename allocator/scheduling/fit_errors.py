@@ -68,11 +68,10 @@ def _first_error(demand: Demand, room: NodeRoom) -> FitError:
             return FitError(f"{cause}; upgrade kubelet, or list that resource on the node", for_want_of_room=False)
         return FitError(f"needs {amount} of {name} and the node lists {_NUMBER} left", max(0, left), left > 0)
     try:
-        fit(demand, room)
+        if fit(without_charge(demand), room) and not fit(demand, room):
+            return _charge_error(demand, room)
     except TooComplex:
         return FitError("its containers can be arranged in too many ways to search; split the pod")
-    if found := charge_error(demand, room):
-        return found
     if room.chooser is not None:
         return FitError("the card that the node's device plugin would pick has no room for it")
     where = "on one card" if request and request.same_card else "on the cards"
@@ -82,20 +81,17 @@ def _first_error(demand: Demand, room: NodeRoom) -> FitError:
     return FitError(f"its containers do not fit together {where}, most free on one card is {_NUMBER} MiB", most_free)
 
 
-def charge_error(demand: Demand, room: NodeRoom) -> FitError | None:
-    """Why a demand that does not fit this room would, if it might hold more. None if it would not."""
-    request = demand.request
-    if request is None or request.most_mib is None:
-        return None
-    if not fits(replace(demand, request=replace(request, most_mib=None)), room):
-        return None
-    wording = f"on the cards that have room it would hold more than its quota charge of {_NUMBER} MiB"
+def without_charge(demand: Demand) -> Demand:
+    """The demand as if the pod might hold any amount in all."""
+    return replace(demand, request=replace(demand.request, most_mib=None)) if demand.request else demand
+
+
+def _charge_error(demand: Demand, room: NodeRoom) -> FitError:
+    """Words the refusal of a pod that only its charge keeps out of this room."""
+    too_much = f"it would hold more than its quota charge of {demand.request and demand.request.most_mib} MiB"
     if fits(demand, replace(room, cards=tuple(card.idle() for card in room.cards))):
-        return FitError(wording, request.most_mib)
-    wording = (
-        f"it would hold more than its quota charge of {_NUMBER} MiB; create it again, to be charged for these cards"
-    )
-    return FitError(wording, request.most_mib, for_want_of_room=False)
+        return FitError(f"on the cards that have room {too_much}")
+    return FitError(f"{too_much}; create it again, to be charged for these cards", for_want_of_room=False)
 
 
 def closest(shortfalls: Iterable[FitError]) -> dict[str, FitError]:

@@ -12,6 +12,7 @@ from allocator.scheduling.other_devices import nodes_lacking_devices, other_reso
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
 from allocator.scheduling.rejections import Rejections, shared_set
+from allocator.scheduling.uncharged import why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.demand import managed_names
 from allocator.state.info import NodeInfo, PodInfo, unbound_pod_info
@@ -32,6 +33,7 @@ HOLD_SECONDS = 10.0
 # kube-scheduler may first wait this long for a volume, which it then pins to the node.
 PROVISIONING_HOLD_SECONDS = 600.0
 _TOP_SCORE = 10
+_LONGEST_RETRY_SECONDS = 300.0
 
 
 class NotNow(GpusliceError):
@@ -89,12 +91,16 @@ class Scheduler:
         nodes, lacking = self.filter_other_devices(pod, nodes)
         if lacking and not nodes:
             return _refusal(lacking)
-        # 2. Read the request.
+        # 2. Read the request, and check that its charge covers it.
         info, problems = unbound_pod_info(pod, self._ledger.settings)
         if problems:
             return _refusal(dict.fromkeys(nodes, f"node(s) cannot serve this request: {problems[0]}"))
-        # 3. Repeat the last refusal if it was of these very nodes, and nothing has changed since.
         claim = self._take_back_hold(info)
+        if uncovered := why_uncovered(info, self._ledger):
+            # Backs off, since a pod can outstay its grace period by a moment or for good.
+            self._unschedulable.retry_in(info, min(max(1, time.time() - info.created), _LONGEST_RETRY_SECONDS))
+            return _refusal(dict.fromkeys(nodes, f"node(s) would put the namespace over its GPU quota: {uncovered}"))
+        # 3. Repeat the last refusal if it was of these very nodes, and nothing has changed since.
         if claim is None and info.uid in self._unschedulable.waiters:
             candidates = shared_set(frozenset(nodes))
             if self.rejections.standing(info.demand, candidates, self._ledger.quota_uses(info)) is not None:
@@ -143,6 +149,8 @@ class Scheduler:
         hold = self._ledger.reservations.get(uid)
         if hold is None or not self._still_stands(hold, node):
             self._take_back_hold(info)
+            if uncovered := why_uncovered(info, self._ledger):
+                raise BindRefused(uncovered)
             if (placement := self._placer.best(self._ledger.within_quota(info), [node])) is None:
                 raise BindRefused(f"{self._why_lost(info, node)}; this one will be tried again")
             hold = self._hold(info, placement, HOLD_SECONDS)

@@ -130,7 +130,12 @@ def is_within_limit(
 ) -> bool:
     if request.allowance and any(map(gt, granted_in(request, assignment, cards), request.allowance)):
         return False
-    return request.most_mib is None or held_mib(request, assignment, cards) <= request.most_mib
+    if request.most_mib is None:
+        return True
+    # The plain sum is quicker to find, and is enough for most pods.
+    assigned = zip(request.containers, assignment, strict=True)
+    at_most = sum(c.share.held_on(cards[p].size_mib, cards[p].mig) for c, chosen in assigned for p in chosen)
+    return at_most <= request.most_mib or held_mib(request, assignment, cards) <= request.most_mib
 
 
 def granted_in(

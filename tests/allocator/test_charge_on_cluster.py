@@ -29,6 +29,11 @@ def set_quota(cluster, amount):
     wait_for(lambda: cluster.api.get(QUOTA)["status"].get("hard") == {KEY: amount}, "the quota to count")
 
 
+def is_created(cluster, pod):
+    """The API server admits by a cached copy of the quota, so this may have to be tried again."""
+    return cluster.kubectl("create", "-f", "-", stdin=pod, check=False).returncode == 0
+
+
 def used_mib(cluster):
     return scaled(cluster.api.get(QUOTA)["status"]["used"][KEY]) // MIB
 
@@ -39,9 +44,7 @@ def test_an_init_container_that_an_app_of_two_cards_cannot_cover_is_counted(clus
     with pytest.raises(Refused, match=f"exceeded quota: gpu, requested: {KEY}=24Gi"):
         cluster.create(gpu_pod("wide", **spec))
     set_quota(cluster, "24Gi")
-    wait_for(
-        lambda: not cluster.kubectl("create", "-f", "-", stdin=gpu_pod("wide", **spec), check=False).returncode, "it"
-    )
+    wait_for(lambda: is_created(cluster, gpu_pod("wide", **spec)), "the pod to be admitted")
     held = cluster.wait_placed("wide").held(spec)
     assert sum(grant.memory_mib for grant in held) == used_mib(cluster) == 24 * 1024
 
@@ -88,3 +91,23 @@ def test_neither_the_request_nor_the_charge_of_a_pod_can_be_edited(cluster):
                 cluster.api.patch(path + subresource, {"spec": {"containers": [changed]}})
     with pytest.raises(Refused, match="resources: Forbidden"):
         cluster.api.patch(f"{path}/ephemeralcontainers", {"spec": {"ephemeralContainers": [container("debug", 8192)]}})
+
+
+def test_a_pod_that_outstays_its_grace_period_keeps_its_part_of_the_quota(cluster):
+    set_quota(cluster, "9Gi")
+    stuck = gpu_pod("stuck", 8192, terminationGracePeriodSeconds=0)
+    stuck["metadata"]["finalizers"] = ["example.com/stay"]
+    cluster.create(stuck)
+    cluster.wait_running("stuck")
+    cluster.api.delete(pod_path("default", "stuck"))
+    # A change to the quota has Kubernetes count again.
+    set_quota(cluster, "8Gi")
+    wait_for(lambda: used_mib(cluster) == 0, "Kubernetes to stop counting the pod")
+
+    wait_for(lambda: is_created(cluster, gpu_pod("next", 8192)), "the pod to be admitted")
+
+    reason = "this pod needs 8192 beside the 8192 that the namespace holds"
+    cluster.wait_unschedulable("next", saying=reason)
+    assert reason in " ".join(cluster.gpuslice("explain", "next").stdout.split())
+    cluster.api.patch(pod_path("default", "stuck"), {"metadata": {"finalizers": None}})
+    assert cluster.wait_placed("next")

@@ -7,7 +7,8 @@ from allocator.query.nodes import NodeVerdict, judge_nodes
 from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
-from allocator.state.info import REQUIRED
+from allocator.scheduling.uncharged import why_uncovered
+from allocator.state.info import REQUIRED, unbound_pod_info
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.explain.preemption import explain_preemption
@@ -89,6 +90,8 @@ def _explain(
     if request is None:
         summary = "waits because its GPU request is not valid" if corrections else "waits, and asks for no GPU"
         return Explanation("waiting", summary, said, fixes=corrections)
+    if uncovered := why_uncovered(unbound_pod_info(pod, settings)[0], ledger):
+        return Explanation("waiting", "waits because its namespace's quota does not cover it", fixes=[uncovered])
     return _against_nodes(pod, request, ledger, view, said, corrections, budgets)
 
 

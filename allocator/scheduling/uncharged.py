@@ -1,0 +1,39 @@
+"""Keeps a quota on total-memory where Kubernetes' own count falls short.
+
+Kubernetes counts nothing for a pod that was created without the webhook, nor for one that outstays its grace period.
+"""
+
+from allocator.state.info import PodInfo
+from allocator.state.ledger import Ledger
+from gpuslice.core.quota import Cap, granted
+
+_NODE_LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+
+
+def why_uncovered(pod: PodInfo, ledger: Ledger) -> str:
+    """Why the pod must wait although Kubernetes admitted it under its quotas. Empty if it need not."""
+    if (request := pod.demand.request) is None:
+        return ""
+    for quota in ledger.quotas.native.get(pod.namespace, {}).values():
+        if quota.charged is None or not quota.covers(pod.scope):
+            continue
+        cap, counted = quota.charged
+        if request.most_mib is None:
+            return f"ResourceQuota {cap.quota} has not counted this pod, which never met the webhook; create it again"
+        own = ledger.reservations.get(pod.uid)
+        held = ledger.quotas.held_under(pod.namespace, cap) - (granted(own.pod.grants).memory_mib if own else 0)
+        # Pods that were admitted before the quota was lowered still run.
+        excess = held + request.most_mib - max(cap.hard, counted)
+        if excess > 0 and excess > _held_on_lost_nodes(pod.namespace, cap, ledger):
+            return (
+                f"ResourceQuota {cap.quota} allows {cap.hard} MiB, and this pod needs {request.most_mib} beside the "
+                f"{held} that the namespace holds, some in terminating or uncharged pods; end those, or raise the quota"
+            )
+    return ""
+
+
+def _held_on_lost_nodes(namespace: str, cap: Cap, ledger: Ledger) -> int:
+    """What pods hold that cannot finish terminating. As in Kubernetes, they do not hold up their replacements."""
+    lost = (node for node in ledger.nodes.values() if any(taint.key in _NODE_LOST for taint in node.info.taints))
+    pods = (pod for node in lost for pod in node.terminating_gpu_pods())
+    return sum(granted(p.grants).memory_mib for p in pods if p.namespace == namespace and cap.covers(p.scope))

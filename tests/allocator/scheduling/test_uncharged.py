@@ -1,0 +1,60 @@
+import pytest
+
+from allocator.scheduling.uncharged import why_uncovered
+from allocator.state.reservation import Stage
+from gpuslice.core import names
+from gpuslice.core.native_quota import CHARGED
+from tests.builders import MEMORY, info_of, ledger_of, node, pod, tenant
+
+UNREACHABLE = {"taints": [{"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}]}
+
+
+def under_quota(*objects, hard=8000, used=0, **spec):
+    ledger = ledger_of(*objects)
+    metadata = {"uid": "q", "name": "gpu", "namespace": "default"}
+    status = {"used": {CHARGED: f"{used}Mi"}}
+    ledger.observe_quota({"metadata": metadata, "spec": {"hard": {CHARGED: f"{hard}Mi"}, **spec}, "status": status})
+    return ledger
+
+
+def charged(mib, ledger):
+    return info_of(pod("p", {MEMORY: mib, names.TOTAL_MEMORY: f"{mib}Mi"}), ledger)
+
+
+def overdue(mib):
+    leaving = tenant("x", "a-0", mib)
+    leaving["metadata"]["deletionTimestamp"] = "2020-01-01T00:00:00Z"
+    return leaving
+
+
+def test_a_pod_that_was_never_charged_waits_only_where_a_quota_should_have_counted_it():
+    def reason(ledger):
+        return why_uncovered(info_of(pod("p", 1), ledger), ledger)
+
+    assert reason(under_quota()).endswith("has not counted this pod, which never met the webhook; create it again")
+    assert reason(under_quota(scopes=["Terminating"])) == reason(ledger_of()) == ""
+
+
+def test_what_kubernetes_has_stopped_counting_still_counts_while_it_is_held():
+    ledger = under_quota(node("a", 16000), overdue(6000), used=2001)
+    assert why_uncovered(charged(2000, ledger), ledger) == ""
+    assert "allows 8000 MiB, and this pod needs 2001 beside the 6000 that" in why_uncovered(
+        charged(2001, ledger), ledger
+    )
+
+
+@pytest.mark.parametrize(("holder", "waits"), [(overdue(6000), False), (tenant("x", "a-0", 6000), True)])
+def test_a_terminating_pod_on_a_lost_node_does_not_hold_up_its_replacement(holder, waits):
+    ledger = under_quota(node("a", 16000, spec=UNREACHABLE), holder, used=6000)
+    assert bool(why_uncovered(charged(6000, ledger), ledger)) == waits
+
+
+def test_a_pod_that_was_admitted_before_the_quota_was_lowered_is_placed():
+    ledger = under_quota(node("a", 16000), tenant("x", "a-0", 6000), hard=1000, used=12000)
+    assert why_uncovered(charged(6000, ledger), ledger) == ""
+
+
+def test_a_pod_is_not_counted_against_itself():
+    ledger = under_quota(node("a", 16000), used=8000)
+    ledger.reserve(charged(8000, ledger), "a", ((0,),), Stage.CLAIMED, float("inf"))
+    assert why_uncovered(charged(8000, ledger), ledger) == ""
