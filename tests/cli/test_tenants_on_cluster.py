@@ -123,6 +123,16 @@ def test_a_tenant_who_cannot_read_the_settings_still_sees_their_grants(editor, v
     assert "name it with --install-namespace" in text
 
 
+def test_a_tenant_can_name_another_install_and_gets_its_settings(teams, editor):
+    data = {"settings.yaml": "dialects: [{base: hami, memory: example.com/mib}]"}
+    metadata = {"name": "second-settings", "namespace": "team-a"}
+    teams.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+    report = run_json(editor, "top", "ns", "--install-namespace", "team-a", "--release", "second")
+    assert [each["key"] for each in report["namespaces"][0]["quotas"]] == [NATIVE]
+    assert (report["release"], report["namespace"], report["notes"][0]) == ("second", "team-a", LIMITED)
+    assert "Service team-a/second" in report["notes"][1]
+
+
 @pytest.mark.parametrize("view", VIEWS, ids=" ".join)
 def test_another_namespace_is_a_clear_error(editor, viewer, view):
     with pytest.raises(GpusliceError, match=r"^you may not list pods in namespace 'team-b'; name one of yours with -n"):

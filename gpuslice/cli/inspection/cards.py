@@ -63,7 +63,7 @@ def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
 
 
 def limited_node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
-    """As `node_reports`, from a ledger that lacks nodes or pods: only the cards that pods hold, None where unknown."""
+    """As `node_reports`, from a partial ledger: only the cards that pods hold, None where unknown."""
     unknown = dict.fromkeys(_card(Card("", 0, "", 0), CardRoom("", 0, 0), [], []))
     reports = []
     for name, node in sorted(ledger.nodes.items()):
@@ -87,7 +87,7 @@ def visible_nodes(cluster: VisibleCluster) -> list[Json]:
 
 
 def visible_waiting(cluster: VisibleCluster) -> list[Json]:
-    knows = {"knows_room": cluster.has_settings and not cluster.limited, "knows_settings": cluster.has_settings}
+    knows = {"knows_room": not cluster.limited, "knows_settings": cluster.has_settings}
     return list(waiting_reports(cluster.ledger, cluster.unbound, cluster.namespace, **knows))
 
 

@@ -40,7 +40,7 @@ class VisibleCluster:
     @property
     def limited(self) -> bool:
         """Whether what is granted and free on a card cannot be worked out."""
-        return not (self.has_nodes and self.has_all_pods)
+        return not (self.has_settings and self.has_nodes and self.has_all_pods)
 
     def observe_pod(self, pod: Pod) -> None:
         self.ledger.observe_pod(pod)

@@ -10,7 +10,7 @@ from gpuslice.cli.inspection.usage import read_usage
 from gpuslice.cli.inspection.visible import VisibleCluster, read_visible
 from gpuslice.cli.options import Context, Kubeconfig
 from gpuslice.cli.top.display import show_cards, show_namespaces, show_pods
-from gpuslice.cli.top.reports import card_reports, namespace_reports, pod_reports, unreadable_nodes
+from gpuslice.cli.top.reports import card_reports, namespace_reports, pod_reports, unaccounted_pods, unreadable_nodes
 from gpuslice.core.errors import GpusliceError, quoted
 from gpuslice.core.rawjson import Json
 from gpuslice.core.usage import UsageReport
@@ -55,7 +55,7 @@ def top(
 
 def top_report(kind: str, cluster: VisibleCluster, usage: UsageReport, why_unknown: str | None) -> Json:
     rows, about = _REPORTS[kind](cluster, usage), cluster.about()
-    notes = about["notes"]
+    notes = about["notes"] + unaccounted_pods(cluster)
     if any(row[resource]["used"] is None for row in rows for resource in ("memoryMiB", "cores")):
         notes.append(why_unknown or _UNMEASURED)
     if kind == "cards":
@@ -63,7 +63,7 @@ def top_report(kind: str, cluster: VisibleCluster, usage: UsageReport, why_unkno
         notes += unreadable_nodes(cluster)
     if kind == "namespaces" and cluster.quotas is None:
         notes.append("Quotas are unknown: you may not list ResourceQuotas.")
-    return {**about, kind: rows}
+    return {**about, "notes": notes, kind: rows}
 
 
 def show_report(kind: str, report: Json, namespace: str | None) -> None:

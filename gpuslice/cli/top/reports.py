@@ -13,7 +13,7 @@ from gpuslice.cli.top.suggestion import suggest
 from gpuslice.core import names
 from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.confinement import confined
-from gpuslice.core.errors import GpusliceError
+from gpuslice.core.errors import GpusliceError, listed
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import containers_of
 from gpuslice.core.quantity import MIB, scaled
@@ -58,6 +58,11 @@ def unreadable_nodes(cluster: VisibleCluster) -> list[str]:
     return [f"Node {node.name} is not shown in full: {node.problem}." for node in cluster.ledger.unreadable_nodes()]
 
 
+def unaccounted_pods(cluster: VisibleCluster) -> list[str]:
+    keys = sorted(pod.key for pod in _holders(cluster) if not pod.grants)
+    return [f"The grants of {listed(keys, 3)} cannot be read, and are in no total."] if keys else []
+
+
 def pod_reports(cluster: VisibleCluster, usage: UsageReport) -> list[Json]:
     """Each pod that holds a share, the one with most unused memory first. Unmeasured ones follow, largest first."""
 
@@ -65,10 +70,15 @@ def pod_reports(cluster: VisibleCluster, usage: UsageReport) -> list[Json]:
         held, used = report["memoryMiB"]["granted"] or 0, report["memoryMiB"]["used"]
         return used is None, (used or 0) - held, report["namespace"], report["name"]
 
-    return sorted((_pod(pod, cluster, usage) for pod in cluster.holders), key=order)
+    quota_left: dict[str, float] = {}
+    for namespace, quota in _quotas(cluster):
+        if quota["resource"] == "memoryMiB" and quota["hard"] is not None:
+            left = max(0, quota["hard"] - (quota["charged"] or 0))
+            quota_left[namespace] = min(left, quota_left.get(namespace, math.inf))
+    return sorted((_pod(pod, cluster, usage, quota_left) for pod in cluster.holders), key=order)
 
 
-def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport) -> Json:
+def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport, quota_left: Mapping[str, float]) -> Json:
     info = cluster.ledger.bound[pod["metadata"]["uid"]]
     use = usage.pods.get(info.uid, _UNMEASURED)
     report: Json = {
@@ -93,7 +103,8 @@ def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport) -> Json:
                 cards = {card.uuid: card for card in cluster.ledger.nodes[info.node].info.cards}
                 report |= _peaks(pod, info.grants, use)
                 report["overShare"] = _over_share(record.containers, use, settings.plugin.overuse.tolerance_mib)
-                report["suggestions"] = [vars(each) for each in suggest(pod, record.containers, use, cards, settings)]
+                found = suggest(pod, record.containers, use, cards, settings, quota_left.get(info.namespace, math.inf))
+                report["suggestions"] = [vars(each) for each in found]
     except GpusliceError as error:
         report["problem"] = str(error)
     return report

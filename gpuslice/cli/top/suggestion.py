@@ -47,7 +47,12 @@ class _Peak(NamedTuple):
 
 
 def suggest(
-    pod: Pod, grants: Mapping[str, tuple[Grant, ...]], usage: PodUsage, cards: Mapping[str, Card], settings: Settings
+    pod: Pod,
+    grants: Mapping[str, tuple[Grant, ...]],
+    usage: PodUsage,
+    cards: Mapping[str, Card],
+    settings: Settings,
+    quota_left_mib: float = math.inf,
 ) -> list[Suggestion]:
     """One for each measured container. `grants` are by container, and `cards` has those that are known, by UUID."""
     spec, suggestions = pod["spec"], []
@@ -69,15 +74,20 @@ def suggest(
             continue
         assert asked and asked.origin
         granted = min(grant.memory_mib for grant in held)
-        most = granted + min(spare[g.uuid] for g in held) if all(g.uuid in spare for g in held) else None
+        # Of a card whose size is not known, only the peak itself is sure to fit.
+        unit = asked.origin.dialect.memory_unit_mib
+        on_card = min(granted + spare[g.uuid] if g.uuid in spare else peak.memory_mib + unit - 1 for g in held)
+        most = int(min(on_card, granted + quota_left_mib / len(held)))
         memory, cores, remark = _amounts(pod, asked, granted, peak, most, settings)
         limits = _limits(container, asked.origin, asked.share, granted, memory, cores)
         if limits and not _is_valid(spec, container, limits, asked.share.cards, settings):
             limits, remark = {}, f"the {asked.origin.dialect.base} dialect cannot ask for a part of these cards"
         elif not limits:
             remark = remark or "its share is about right, or is what holds it down"
-        for uuid in (grant.uuid for grant in held if limits and memory and grant.uuid in spare):
-            spare[uuid] -= max(0, (memory or 0) - granted)
+        growth = max(0, memory - granted) if limits and memory else 0
+        quota_left_mib -= growth * len(held)
+        for uuid in spare.keys() & {grant.uuid for grant in held}:
+            spare[uuid] -= growth
         suggestions.append(Suggestion(container.name, limits, remark))
     return suggestions
 
@@ -106,9 +116,9 @@ def _why_none(
 
 
 def _amounts(
-    pod: Pod, asked: ContainerRequest, granted: int, peak: _Peak, most: int | None, settings: Settings
+    pod: Pod, asked: ContainerRequest, granted: int, peak: _Peak, most: int, settings: Settings
 ) -> tuple[int | None, int | None, str]:
-    """The MiB and the cores to ask for, or None for no change, and a remark. `most` is the MiB that a card has."""
+    """The MiB and the cores to ask for, or None for no change, and a remark. `most` MiB could be granted."""
     assert asked.origin
     share, unit = asked.share, asked.origin.dialect.memory_unit_mib
     enough = _with_headroom(peak.memory_mib, math.lcm(_MEMORY_STEP_MIB, unit))
@@ -119,11 +129,9 @@ def _amounts(
     if _runs_vllm(pod["spec"], asked.origin):
         return None, None, f"vLLM takes what {FRACTION} allows, whatever it needs"
     if peak.memory_mib > granted + settings.plugin.overuse.tolerance_mib:
-        # Of a card whose size is not known, only the peak itself is sure to fit.
-        memory = min(enough, most // unit * unit) if most else math.ceil(peak.memory_mib / unit) * unit
-        if memory < peak.memory_mib:
-            return None, None, "its card could not grant as much as it has used"
-        return memory, None, "" if most else "that is its peak; add headroom if its card has more"
+        if (memory := min(enough, most // unit * unit)) < peak.memory_mib:
+            return None, None, "its card or its namespace's quota could not grant as much as it has used"
+        return memory, None, "" if memory == enough else "add headroom if its card and its namespace's quota have more"
     if _has_crashed(pod, asked.name):
         return None, None, "it has failed and restarted, perhaps for want of memory"
     if share.exclusive and not cores:

@@ -128,6 +128,32 @@ def test_a_pods_peak_adds_up_as_its_grants_do():
     assert (found["cores"]["used"], found["peakCores"]) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("hard", "used", "limits"),
+    [
+        ({f"limits.{MEMORY}": "5500"}, None, {MEMORY: "5500"}),
+        ({NATIVE: "8Gi"}, {NATIVE: "7Gi"}, {MEMORY: "5120"}),
+        ({NATIVE: "8Gi"}, {NATIVE: "8Gi"}, {}),
+        ({f"limits.{CORES}": "0"}, None, {MEMORY: "6144"}),
+    ],
+)
+def test_no_more_is_suggested_than_quota_has_left(hard, used, limits):
+    cluster = visible(node("n", CARD_MIB), running("train", 4096), quotas=[quota("default", hard, used)])
+    (found,) = top_report("pods", cluster, USAGE, None)["pods"]
+    assert found["suggestions"][0]["limits"] == limits
+
+
+def test_without_the_settings_no_card_is_called_lost():
+    """Only they say whose inventory to read."""
+    cluster = visible(
+        node_with({"hami.io/node-nvidia-register": "n-0,10,15360,100,T4,0,true:"}),
+        running("p", 4096),
+        has_settings=False,
+    )
+    (report,) = visible_nodes(cluster)
+    assert [card["uuid"] for card in report["cards"]] == ["n-0"] and not report["lost"]
+
+
 def test_a_scoped_quota_counts_only_its_pods_and_a_lowered_one_says_so(printed):
     scope = {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["high"]}]}
     pods = running("a", 4096, priorityClassName="high"), running("b", 2048)
@@ -152,6 +178,7 @@ def test_an_unreadable_object_harms_only_its_row(printed, kind):
         "namespaces": ("allows nothing until it can be read", "5100+/5120", "1500+/10240"),
     }
     assert all(words in text for words in expected[kind]), text
+    assert "The grants of vision/garbled cannot be read, and are in no total." in text
 
 
 @pytest.mark.parametrize("kind", KINDS)
