@@ -20,6 +20,7 @@ from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Pod
+from gpuslice.core.quota_scopes import pod_scope
 from gpuslice.core.rawjson import Json, annotations_of
 from gpuslice.core.request.model import ALL_CORES
 from gpuslice.core.request.parse import read_request
@@ -121,9 +122,11 @@ def waiting_reports(
         if reading.problems or reading.request is None:
             return "; ".join(map(str, reading.problems)) or "it asks for no share of a GPU"
         constraints = orjson.dumps([spec.get(key) for key in _WHERE_A_POD_MAY_GO])
-        question = (demand_of(spec, reading.request, ledger.settings), constraints)
+        # Only under a cap does the namespace bear on the answer.
+        capped = pod["metadata"]["namespace"] if pod["metadata"]["namespace"] in ledger.quotas.caps else ""
+        question = (demand_of(spec, reading.request, ledger.settings), constraints, capped, pod_scope(spec))
         if question not in shortfalls:
-            shortfalls[question] = preview(ledger, placer, spec, reading.request, 1, {}).shortfall
+            shortfalls[question] = preview(ledger, placer, spec, reading.request, 1, {}, namespace=capped).shortfall
         return shortfalls[question] or f"a card has room; {said}"
 
     for pod in sorted(unbound, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):

@@ -31,11 +31,10 @@ class VisibleCluster:
     # The bound pods that hold cards, or may.
     holders: list[Pod] = field(default_factory=list)
     unbound: list[Pod] = field(default_factory=list)
-    # None if they may not be read.
-    quotas: list[Json] | None = None
     has_settings: bool = True
     has_nodes: bool = True
     has_all_pods: bool = True
+    has_quotas: bool = True
 
     @property
     def limited(self) -> bool:
@@ -96,9 +95,9 @@ async def read_visible(
         if not await unless_forbidden(read_pods(cluster.namespace)):
             fix = "name one of yours with -n, or ask for the `view` role there"
             raise GpusliceError(f"you may not list pods in namespace {quoted(cluster.namespace)}; {fix}")
-    quotas = object_path("v1", "resourcequotas", namespace=cluster.namespace or "")
-    cluster.quotas = await unless_forbidden(kube.list_all(quotas))
-    for quota in cluster.quotas or ():
+    quotas = await unless_forbidden(kube.list_all(object_path("v1", "resourcequotas", "", cluster.namespace or "")))
+    cluster.has_quotas = quotas is not None
+    for quota in quotas or ():
         ledger.observe_quota(quota)
     return cluster
 

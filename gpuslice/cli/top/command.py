@@ -61,7 +61,7 @@ def top_report(kind: str, cluster: VisibleCluster, usage: UsageReport, why_unkno
     if kind == "cards":
         notes += ["A card's figures are those of the pods in this view."] if cluster.limited and rows else []
         notes += unreadable_nodes(cluster)
-    if kind == "namespaces" and cluster.quotas is None:
+    if kind == "namespaces" and not cluster.has_quotas:
         notes.append("Quotas are unknown: you may not list ResourceQuotas.")
     return {**about, "notes": notes, kind: rows}
 

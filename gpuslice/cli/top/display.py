@@ -78,7 +78,7 @@ def _pod_remarks(pod: Json, *, brief: bool) -> Iterator[tuple[Piece, str]]:
 def show_namespaces(page: Page, namespaces: list[Json]) -> None:
     def row(namespace: Json) -> _Row:
         quotas = namespace["quotas"] or []
-        whole = [quota for quota in quotas if not quota["scoped"] and quota["hard"] is not None]
+        whole = [quota for quota in quotas if not quota["scoped"]]
         sizes = {r: min((quota["hard"] for quota in whole if quota["resource"] == r), default=None) for r in _UNITS}
         cells = [str(namespace["pods"]), str(namespace["waiting"])]
         return _Row(namespace["name"], namespace, sizes, cells, [*map(_quota_remark, quotas)])
@@ -90,8 +90,8 @@ def _quota_remark(quota: Json) -> tuple[Piece, str]:
     lead, hard, charged = f"quota {quota['name']}: ", quota["hard"], quota["charged"]
     if quota["problem"]:
         return styled(lead, "red"), f"{quota['key']} allows nothing until it can be read: {quota['problem']}"
-    over = hard is not None and (charged or 0) > hard
-    amounts = f"{_figure(charged)} of {_figure(hard)} {_UNITS[quota['resource']]} charged to {quota['key']}"
+    over = charged > hard
+    amounts = f"{charged} of {hard} {_UNITS[quota['resource']]} charged to {quota['key']}"
     remarks = [amounts, *(["by the pods in its scope"] * quota["scoped"]), *(["over the quota"] * over)]
     return styled(lead, "red" if over else "dim"), ", ".join(remarks)
 

@@ -3,25 +3,22 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 
 from allocator.backends.foreign import record_of
 from allocator.state.info import PodInfo
 from gpuslice.cli.inspection.cards import visible_nodes, visible_waiting
 from gpuslice.cli.inspection.visible import VisibleCluster
 from gpuslice.cli.top.suggestion import suggest
-from gpuslice.core import names
 from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError, listed
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import containers_of
-from gpuslice.core.quantity import MIB, scaled
-from gpuslice.core.quota import granted
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.quantity import MIB
+from gpuslice.core.quota import Cap, CapUse, granted
+from gpuslice.core.rawjson import Json
 from gpuslice.core.usage import CardUsage, PodUsage, ShareUsage, UsageReport
 
-_NATIVE_KEY = f"requests.{names.TOTAL_MEMORY}"
 # A container's part of a card's time is precise only over minutes.
 _CORES_TOLERANCE = 10
 _UNMEASURED = PodUsage()
@@ -70,15 +67,10 @@ def pod_reports(cluster: VisibleCluster, usage: UsageReport) -> list[Json]:
         held, used = report["memoryMiB"]["granted"] or 0, report["memoryMiB"]["used"]
         return used is None, (used or 0) - held, report["namespace"], report["name"]
 
-    quota_left: dict[str, float] = {}
-    for namespace, quota in _quotas(cluster):
-        if quota["resource"] == "memoryMiB" and quota["hard"] is not None:
-            left = max(0, quota["hard"] - (quota["charged"] or 0))
-            quota_left[namespace] = min(left, quota_left.get(namespace, math.inf))
-    return sorted((_pod(pod, cluster, usage, quota_left) for pod in cluster.holders), key=order)
+    return sorted((_pod(pod, cluster, usage) for pod in cluster.holders), key=order)
 
 
-def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport, quota_left: Mapping[str, float]) -> Json:
+def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport) -> Json:
     info = cluster.ledger.bound[pod["metadata"]["uid"]]
     use = usage.pods.get(info.uid, _UNMEASURED)
     report: Json = {
@@ -103,7 +95,9 @@ def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport, quota_left: Mapp
                 cards = {card.uuid: card for card in cluster.ledger.nodes[info.node].info.cards}
                 report |= _peaks(pod, info.grants, use)
                 report["overShare"] = _over_share(record.containers, use, settings.plugin.overuse.tolerance_mib)
-                found = suggest(pod, record.containers, use, cards, settings, quota_left.get(info.namespace, math.inf))
+                quotas = (each for each in _quota_uses(cluster, info.namespace) if each.cap.covers(info.scope))
+                left = min((each.left for each in quotas if each.cap.capped == "memory"), default=math.inf)
+                found = suggest(pod, record.containers, use, cards, settings, left)
                 report["suggestions"] = [vars(each) for each in found]
     except GpusliceError as error:
         report["problem"] = str(error)
@@ -147,42 +141,31 @@ def namespace_reports(cluster: VisibleCluster, usage: UsageReport) -> list[Json]
     for pod in _holders(cluster):
         pods.setdefault(pod.namespace, []).append(_amounts(pod.grants, usage.pods.get(pod.uid, _UNMEASURED)))
     waiting = Counter(pod["namespace"] for pod in visible_waiting(cluster))
-    quotas: dict[str, list[Json]] = {}
-    for namespace, quota in _quotas(cluster):
-        quotas.setdefault(namespace, []).append(quota)
+    capped = {*cluster.ledger.quotas.caps, *cluster.ledger.quotas.native}
+    quotas = {name: [_quota(*use) for use in uses] for name in capped if (uses := _quota_uses(cluster, name))}
     reports = [
         {
             "name": name,
             **total(pods.get(name, [])),
             "pods": len(pods.get(name, [])),
             "waiting": waiting[name],
-            "quotas": None if cluster.quotas is None else quotas.get(name, []),
+            "quotas": quotas.get(name, []) if cluster.has_quotas else None,
         }
         for name in sorted({*pods, *waiting, *quotas})
     ]
     return sorted(reports, key=lambda report: -(report["memoryMiB"]["granted"] or 0))
 
 
-def _quotas(cluster: VisibleCluster) -> Iterator[tuple[str, Json]]:
-    """Yields each cap with what the allocator counts against it, then each native quota with Kubernetes' own count."""
-    for namespace in cluster.ledger.quotas.caps:
-        for cap, used in cluster.ledger.quotas.uses(namespace):
-            resource = "memoryMiB" if cap.capped == "memory" else "cores"
-            about = {"name": cap.quota, "key": cap.key, "resource": resource, "scoped": bool(cap.scopes)}
-            yield namespace, {**about, "hard": cap.hard, "charged": used, "problem": cap.problem or None}
-    for quota in cluster.quotas or ():
-        spec, metadata = mapping(quota, "spec"), quota["metadata"]
-        if _NATIVE_KEY in mapping(spec, "hard"):
-            scoped = bool(spec.get("scopes") or mapping(spec, "scopeSelector").get("matchExpressions"))
-            about = {"name": metadata["name"], "key": _NATIVE_KEY, "resource": "memoryMiB", "scoped": scoped}
-            hard, charged = _native_mib(spec["hard"]), _native_mib(mapping(quota, "status", "used"))
-            yield metadata["namespace"], {**about, "hard": hard, "charged": charged, "problem": None}
+def _quota_uses(cluster: VisibleCluster, namespace: str) -> list[CapUse]:
+    """Each cap with what the allocator counts against it, then each native quota with Kubernetes' own count."""
+    quotas = cluster.ledger.quotas
+    return [*quotas.uses(namespace), *(q.charged for q in quotas.native.get(namespace, {}).values() if q.charged)]
 
 
-def _native_mib(amounts: Json) -> int | None:
-    with suppress(KeyError, GpusliceError):
-        return scaled(str(amounts[_NATIVE_KEY])) // MIB
-    return None
+def _quota(cap: Cap, charged: int) -> Json:
+    resource = "memoryMiB" if cap.capped == "memory" else "cores"
+    about = {"name": cap.quota, "key": cap.key, "resource": resource, "scoped": bool(cap.scopes)}
+    return {**about, "hard": cap.hard, "charged": charged, "problem": cap.problem or None}
 
 
 def _holders(cluster: VisibleCluster) -> Iterator[PodInfo]:

@@ -44,7 +44,7 @@ def using(*shares, cards=("n-0",), idle=0, observed=7200):
 
 
 def visible(*objects, quotas=(), settings=EVERY_DIALECT, **more):
-    cluster = VisibleCluster(Install(), ledger_of(**settings), quotas=list(quotas), **more)
+    cluster = VisibleCluster(Install(), ledger_of(**settings), **more)
     for each in objects:
         (cluster.observe_pod if "containers" in each.get("spec", {}) else cluster.ledger.observe_node)(each)
     for each in quotas:

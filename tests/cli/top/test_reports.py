@@ -3,7 +3,7 @@ import json
 import pytest
 
 from allocator.backends.registry import foreign_backend_for
-from gpuslice.cli.inspection.cards import visible_nodes
+from gpuslice.cli.inspection.cards import visible_nodes, visible_waiting
 from gpuslice.cli.inspection.visible import assumed_settings
 from gpuslice.cli.top.command import show_report, top_report
 from gpuslice.core import names
@@ -152,6 +152,16 @@ def test_without_the_settings_no_card_is_called_lost():
     )
     (report,) = visible_nodes(cluster)
     assert [card["uuid"] for card in report["cards"]] == ["n-0"] and not report["lost"]
+
+
+def test_status_names_the_cap_that_holds_a_pod_back_and_only_for_that_namespace():
+    held, free = visible_waiting(teams(waiting("other", "vision")))
+    assert f"caps limits.{MEMORY} at 12288 MiB" in held["reason"] and free["reason"].startswith("a card has room")
+
+
+def test_quotas_that_may_not_be_read_are_unknown_and_not_absent():
+    report = top_report("namespaces", visible(running("p", 1024), has_quotas=False), USAGE, None)
+    assert report["namespaces"][0]["quotas"] is None and "may not list ResourceQuotas" in report["notes"][-1]
 
 
 def test_a_scoped_quota_counts_only_its_pods_and_a_lowered_one_says_so(printed):
