@@ -142,7 +142,8 @@ def test_another_namespace_is_a_clear_error(editor, viewer, view):
 
 
 def test_explain_and_doctor_tell_a_tenant_what_they_lack(editor):
-    assert "most free on one card is 6144 MiB" in run_json(editor, "explain", "next")["summary"]
+    text = run(editor, "explain", "next").stdout
+    assert "most free on one card is 6144 MiB" in text and 'cannot list resource "nodes"' in text and "403" not in text
     assert run_json(editor, "explain", "mine")["state"] == "running"
     with pytest.raises(
         GpusliceError, match=r'^permission denied: .* in the namespace "team-b"; check --context and -n'

@@ -20,7 +20,7 @@ from gpuslice.cli.explain.workloads import (
     standing_refusal,
 )
 from gpuslice.cli.inspection.installs import find_install, read_settings
-from gpuslice.cli.inspection.invocation import Format, Output, Release, on_cluster, unless_refused
+from gpuslice.cli.inspection.invocation import Format, Output, Release, missing_permission, on_cluster, unless_refused
 from gpuslice.cli.inspection.lease import why_scheduler_is_down
 from gpuslice.cli.inspection.pod_state import event_time, list_events, scheduler_message, with_message
 from gpuslice.cli.inspection.terminal import Page, duration, print_json, seconds_since, styled
@@ -124,7 +124,7 @@ def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanatio
         explanation = Explanation("waiting", f"waits; {said}")
     else:
         explanation = explain_placed(pod, None)
-    explanation.details.append(f"More needs wider read access: {refusal}")
+    explanation.details.append(f"More needs wider read access: {missing_permission(refusal) or refusal}.")
     return explanation
 
 

@@ -58,10 +58,15 @@ def on_cluster(
         return asyncio.run(connected())
     except GpusliceError as error:
         message = str(error)
-        if isinstance(error, Refused) and (lack := _LACKS_PERMISSION.search(message)):
-            message = f"permission denied: {lack[0]}; {if_forbidden}"
+        if isinstance(error, Refused) and (lack := missing_permission(error)):
+            message = f"permission denied: {lack}; {if_forbidden}"
         # The API server's messages repeat what users wrote.
         raise GpusliceError("\n".join(map(printable, message.split("\n")))) from None
+
+
+def missing_permission(refusal: Refused) -> str:
+    """Who may not do what, or "" if the request was refused for another reason."""
+    return found[0] if (found := _LACKS_PERMISSION.search(str(refusal))) else ""
 
 
 async def unless_refused(request: Awaitable[T], default: T) -> T:
