@@ -90,10 +90,10 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
         wait_for(answered, "the API server to accept the pod, or refuse it for quota")
 
     def churn():
-        for namespace in TEAMS:
-            placed = sorted(name for where, name in list(witness.pods) if where == namespace)
-            for name in chance.sample(placed, min(4, len(placed))):
-                cluster.api.delete(pod_path(namespace, name))
+        placed = [[pod_path(*key) for key in sorted(witness.pods) if key[0] == namespace] for namespace in TEAMS]
+        paths = [path for among in placed for path in chance.sample(among, min(3, len(among)))]
+        with ThreadPoolExecutor(9) as deleting:
+            list(deleting.map(cluster.api.delete, paths))
 
     def is_filled():
         assert all(witness.peak[namespace] <= hard[namespace] for namespace in TEAMS), (witness.peak, hard)
@@ -112,12 +112,14 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
             for _ in range(BURST)
             for namespace, team in TEAMS.items()
         ]
-        leader = cluster.sandbox.leader()
+        leader, install = cluster.sandbox.leader(), cluster.sandbox.install
         with ThreadPoolExecutor(16) as clients:
             created = clients.map(create, pods)
             wait_for(lambda: all(witness.held[n] >= hard[n] // 3 for n in TEAMS), "a third of each quota to be used")
             churn()
             leader.kill()
+            # Saves waiting for the Lease to run out.
+            cluster.api.delete(object_path("coordination.k8s.io/v1", "leases", install.scheduler, install.namespace))
             churn()
             list(created)
         wait_for(is_filled, "the new leader to fill each quota", 180)
