@@ -141,6 +141,14 @@ def test_room_is_blamed_where_the_cap_is_not_what_stops_the_pod():
     assert max(bench.waiting.seconds_without_room()) < 3600
 
 
+def test_a_pod_that_a_native_quota_holds_back_does_not_wait_for_room():
+    bench = Bench(node("a", 40000))
+    bench.quota({"requests.gpuslice.io/total-memory": "1Gi"})
+    assert "never met the webhook" in bench.place(pod("p", 1))
+    bench.quota({"requests.gpuslice.io/total-memory": "1Gi", MEMORY_CAP: 9})
+    assert (list(bench.waiting.waiters), bench.waiting.seconds_without_room(), bench.woken()) == (["uid-p"], [], [])
+
+
 def test_a_scoped_cap_counts_and_stops_only_its_own_pods():
     bench = Bench(node("a", 40000), tenant("old", "a-0", 9000), tenant("batch", "a-0", 1000, activeDeadlineSeconds=9))
     bench.quota({MEMORY_CAP: 1500}, scopes=["Terminating"])
