@@ -1243,6 +1243,33 @@ webhooks:
     expression: |-
       request.?namespace.orValue('') != "gpuslice-system"
       || object.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'gpuslice'
+- name: quotas.gpuslice.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  failurePolicy: Ignore
+  timeoutSeconds: 2
+  clientConfig:
+    service:
+      name: gpuslice
+      namespace: gpuslice-system
+      port: 443
+      path: /validate/fail-open
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - resourcequotas
+  matchConditions:
+  - name: changes-the-spec
+    expression: oldObject == null || request.?dryRun.orValue(false) || object.?spec != oldObject.?spec
+  - name: names-an-extended-resource
+    expression: object.?spec.?hard.orValue({}).exists(k, k.contains('/') && !k.startsWith('count/'))
 - name: scale-previews.gpuslice.io
   admissionReviewVersions:
   - v1

@@ -2,7 +2,7 @@
 
 from gpuslice.core import names
 from gpuslice.core.errors import Finding
-from gpuslice.core.pods import MIRROR
+from gpuslice.core.pods import MIRROR, controller_of
 from gpuslice.core.rawjson import annotations_of, mapping
 from webhook.context import Context
 from webhook.mutation.pod import api_server_would_refuse, is_routed, route, unroute
@@ -14,6 +14,8 @@ from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
 from webhook.validation.previews import preview_lines
+from webhook.validation.quota_room import pod_warnings, quota_room
+from webhook.validation.quotas import validate_quota
 from webhook.validation.shape import pod_shape_problems, shape_problems
 from webhook.validation.visible_devices import check_ephemeral_containers
 from webhook.validation.workload import validate_workload
@@ -50,6 +52,8 @@ def mutate(review: Review, context: Context) -> Outcome:
 def validate(review: Review, context: Context) -> Outcome:
     if review.operation not in ("CREATE", "UPDATE"):
         return Outcome()
+    if review.kind == "ResourceQuota" and not review.group:
+        return validate_quota(review, context)
     if review.group or review.kind not in ("Pod", "Binding"):
         return validate_workload(review, context)
     if _creates_pod(review):
@@ -72,8 +76,12 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
     if request is not None and not outcome.problems:
         if not is_routed(pod.spec, request, context):
             outcome.problems.append(_NOT_ROUTED)
-        elif review.dry_run:
-            outcome.preview = preview_lines([(pod, request)], context.cluster)
+            return outcome
+        # Nobody reads the warnings that a controller gets.
+        if review.dry_run or not controller_of(review.object):
+            outcome.warnings += pod_warnings(pod, request, quota_room(pod, request, review.namespace, context.cluster))
+        if review.dry_run:
+            outcome.preview = preview_lines([(pod, request)], context.cluster, namespace=review.namespace)
     return outcome
 
 

@@ -1,7 +1,7 @@
 """Runs admission on manifests from files, with no cluster."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jsonpatch
@@ -10,7 +10,9 @@ from gpuslice.core.cluster_view import NO_TURNOVER, ClusterView, NeverFits, Prev
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.names import Install
+from gpuslice.core.native_quota import NativeQuota, read_native
 from gpuslice.core.pods import MIRROR
+from gpuslice.core.quota import CapUse, read_caps
 from gpuslice.core.rawjson import Json, annotations_of, is_object, mapping
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.install import Settings
@@ -37,6 +39,9 @@ class NoCluster(ClusterView):
     """A ClusterView that knows no card, as in a cluster whose GPU nodes have yet to join."""
 
     offered: Collection[str] = ()
+    # By namespace, from the quotas among the files. No pod uses them.
+    honoured: Mapping[str, Sequence[CapUse]] = field(default_factory=dict)
+    native: Mapping[str, Sequence[NativeQuota]] = field(default_factory=dict)
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         return None
@@ -48,13 +53,32 @@ class NoCluster(ClusterView):
         # Whether NVIDIA's own plugin runs somewhere cannot be known here, and it often does.
         return resource == WHOLE_GPU or bool(NVIDIAS_PARTS.fullmatch(resource)) or resource in self.offered
 
+    def quota_uses(self, namespace: str) -> Sequence[CapUse]:
+        return self.honoured.get(namespace, ())
+
+    def native_quotas(self, namespace: str) -> Sequence[NativeQuota]:
+        return self.native.get(namespace, ())
+
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         return Preview(None, {}, "no node offers a GPU yet", 0)
 
 
-def offline_context(settings: Settings, offered: Collection[str]) -> Context:
-    """A context with no cluster. `offered` are the extended resources that its nodes are taken to list."""
-    return Context(settings, NoCluster(offered), Install(), in_a_hurry=False)
+def offline_context(
+    settings: Settings, offered: Collection[str], manifests: Iterable[Json] = (), namespace: str = "default"
+) -> Context:
+    """A context with no cluster. It has the quotas among `manifests`, and nodes that list the resources `offered`."""
+    honoured: dict[str, list[CapUse]] = {}
+    native: dict[str, list[NativeQuota]] = {}
+    for quota in (each for each in manifests if (each.get("apiVersion"), each.get("kind")) == ("v1", "ResourceQuota")):
+        home = _namespace_of(quota, namespace)
+        honoured.setdefault(home, []).extend(CapUse(cap, 0) for cap in read_caps(quota, settings))
+        native.setdefault(home, []).extend(filter(None, [read_native({**quota, "status": None})]))
+    return Context(settings, NoCluster(offered, honoured, native), Install(), in_a_hurry=False)
+
+
+def _namespace_of(manifest: Json, default: str) -> str:
+    written = mapping(manifest, "metadata").get("namespace")
+    return written if written and isinstance(written, str) else default
 
 
 class Skipped(Outcome):
@@ -67,8 +91,7 @@ def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome 
     if not is_object(manifest):
         return _skipped(unchecked_object(manifest, settings, has_kind=False))
     group, kind = manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
-    written = mapping(manifest, "metadata").get("namespace")
-    review = Review(manifest, kind, group, namespace=written if written and isinstance(written, str) else namespace)
+    review = Review(manifest, kind, group, namespace=_namespace_of(manifest, namespace))
 
     if (group, kind) == ("", "Pod"):
         outcome, templates = (
@@ -86,8 +109,7 @@ def check_manifest(manifest: Json, context: Context, namespace: str) -> Outcome 
     elif (problem := mistyped_kind(group, kind)) is not None:
         return Outcome([problem])
     elif (group, kind) == ("", "ResourceQuota"):
-        warnings = list(quota_warnings(mapping(manifest, "spec", "hard"), settings))
-        return Outcome(warnings=warnings) if warnings else None
+        return Outcome(warnings=quota_warnings(manifest, review.namespace, context))
     else:
         return _skipped(unchecked_object(manifest, settings, has_kind=True))
 

@@ -58,9 +58,11 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")] = False,
 ) -> None:
     """Check manifests with no cluster. Exits with 1 on a denial, and 2 on input that it cannot read."""
-    context = offline_context(load_settings(config), offered or ())
+    settings, inputs = load_settings(config), list(read_manifests(files, fragments=True))
+    manifests = (found.value for found in inputs if not isinstance(found, DocumentError))
+    context = offline_context(settings, offered or (), manifests, namespace)
     report = _Report()
-    for found in read_manifests(files, fragments=True):
+    for found in inputs:
         if isinstance(found, DocumentError):
             report.findings.append(_Remark("error", found.source, found.line, found.cause))
             continue

@@ -18,6 +18,12 @@ def deployment(limits, name="sample", replicas=1, annotations=None, **spec):
     return manifest("apps/v1", "Deployment", {"replicas": replicas, "selector": selector, "template": template}, name)
 
 
+def quota(hard, name="gpu", used=None, **spec):
+    """`used` is what Kubernetes has counted."""
+    made = manifest("v1", "ResourceQuota", {"hard": hard, **spec}, name, namespace="default", uid=f"quota-{name}")
+    return {**made, "status": {"used": used}} if used else made
+
+
 def device_class(name, resource, **metadata):
     spec = {"selectors": [{"cel": {"expression": f"device.driver == '{name}'"}}], "extendedResourceName": resource}
     return manifest("resource.k8s.io/v1", "DeviceClass", spec, name, **metadata)

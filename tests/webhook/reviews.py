@@ -16,9 +16,11 @@ from webhook.review import Review
 ALL_DIALECTS = ["hami", "aliyun", "tencent", "volcano", "volcano-vgpu"]
 
 
-def context_of(*objects, **settings):
+def context_of(*objects, quotas=(), **settings):
     """With no objects: one node with two cards of 16384 MiB."""
     ledger = ledger_of(*(objects or [node("n1", 16384, 16384)]), **settings)
+    for quota in quotas:
+        ledger.observe_quota(quota)
     return Context(ledger.settings, LedgerView(ledger, Placer(ledger)), Install())
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from gpuslice.cli.main import build_app
 from tests.builders import CORES, COUNT, MEMORY
 from tests.cluster import gpu_pod
-from tests.webhook.objects import deployment, every_kind, manifest
+from tests.webhook.objects import deployment, every_kind, manifest, quota
 
 MANIFESTS = """\
 apiVersion: v1
@@ -190,13 +190,32 @@ def test_a_misindented_count_is_pointed_out_and_a_node_label_is_not():
 @pytest.mark.parametrize(
     ("hard", "says"),
     [
-        ({"gpuslice.io/total-memory": "8Gi"}, "caps nothing; write requests.gpuslice.io/total-memory"),
+        ({"gpuslice.io/total-memory": "8Gi"}, "replace it with `requests.gpuslice.io/total-memory: 8Gi`"),
         ({"limits.gpuslice.io/total-memory": "8Gi"}, "caps nothing"),
         ({"requests.gpuslice.io/total-memory": 8192}, "this is 8192 bytes"),
     ],
 )
 def test_a_quota_that_would_not_work_draws_a_warning(hard, says):
     assert says in check("-", stdin=manifest("v1", "ResourceQuota", {"hard": hard}))[1]
+
+
+def test_workloads_are_weighed_against_the_quotas_of_their_namespace_wherever_those_stand():
+    objects = [
+        gpu_pod("large", 9000),
+        gpu_pod("elsewhere", 9000, namespace="other"),
+        deployment(3000, "many", replicas=3),
+        deployment({"nvidia.com/gpumem-percentage": 50}, "of-an-unknown-card"),
+        deployment({MEMORY: 1000, CORES: 60}, "busy"),
+        quota({f"limits.{CORES}": 50, "requests.gpuslice.io/total-memory": "8Gi"}),
+    ]
+
+    status, printed = check("-", stdin={"apiVersion": "v1", "kind": "List", "items": objects})
+
+    large, many, busy, summary = printed.splitlines()
+    assert "Pod/large" in large and "9000 MiB" in large and "8192 MiB, so Kubernetes refuses it until" in large
+    assert "Deployment/many" in many and "at most 2 of its 3 pods" in many
+    assert "Deployment/busy" in busy and "60 cores" in busy and "so it waits until the quota is raised" in busy
+    assert (status, summary) == (0, "6 objects checked: 0 denied, 3 warnings")
 
 
 def test_a_manifest_cannot_control_the_terminal():

@@ -14,7 +14,7 @@ from webhook.updates.model import Change, Rollout
 _MOST_TEMPLATES = 64
 _ROLLOUT_FIELDS = ("template", "predictor", "transformer", "explainer", "strategy", "updateStrategy", "paused")
 ROOM_GIVEN_BACK = "the room that this workload's present pods would give back"
-_NO_POD_YET = "it asks for no pod yet, so this holds for its first"
+NO_POD_YET = "it asks for no pod yet, so this holds for its first"
 
 
 def controller_to_follow(review: Review, settings: Settings) -> Controller | None:
@@ -43,11 +43,9 @@ def rollout_of(review: Review, template: PodTemplate, old: PodTemplate | None) -
     if controller and (creating or present is not None):
         rollout = controller.rollout(Change(review.object, review.old_object, template, old, present or Present()))
         if rollout:
-            return (
-                rollout if rollout.replicas or rollout.per_node or not creating else Rollout(1, remarks=[_NO_POD_YET])
-            )
-    idle = [_NO_POD_YET] if replicas < 1 or _is_suspended(review.object) else []
-    if creating or old is None or _is_suspended(review.old_object):
+            return rollout if rollout.replicas or rollout.per_node or not creating else Rollout(1, remarks=[NO_POD_YET])
+    idle = [NO_POD_YET] if replicas < 1 or is_suspended(review.object) else []
+    if creating or old is None or is_suspended(review.old_object):
         return Rollout(max(replicas, 1), remarks=idle)
     if (old.spec, old.annotations) != (template.spec, template.annotations):
         return Rollout(max(replicas, 1), remarks=idle, not_considered=[ROOM_GIVEN_BACK])
@@ -58,5 +56,5 @@ def rollout_of(review: Review, template: PodTemplate, old: PodTemplate | None) -
     )
 
 
-def _is_suspended(workload: Json) -> bool:
+def is_suspended(workload: Json) -> bool:
     return bool(mapping(workload, "spec").get("suspend") or mapping(workload, "spec", "runPolicy").get("suspend"))

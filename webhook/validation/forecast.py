@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpuslice.core.cluster_view import PREEMPTION, ClusterView, Preview, Turnover
@@ -12,6 +13,7 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 from webhook.updates.in_place import as_daemon
 from webhook.updates.model import Rollout, Stall, is_placed, uids
+from webhook.validation.quota_room import NO_QUOTA, QuotaRoom, Short, numbers
 
 # Each node is a placement search, and admission shares a thread with the allocator.
 _MOST_NODES = 100
@@ -23,27 +25,35 @@ class Forecast(NamedTuple):
     # For the first pod that needs room, unless its place depends on when other pods end.
     first: Preview | None = None
     not_considered: Sequence[str] = ()
+    # Set when a quota is what stops a pod.
+    short: Short | None = None
 
 
-def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: ClusterView) -> Forecast:
+def forecast(
+    spec: Json, request: PodRequest, rollout: Rollout, cluster: ClusterView, room: QuotaRoom = NO_QUOTA
+) -> Forecast:
     if rollout.per_node:
         spec = as_daemon(spec)
         if (nodes := cluster.nodes_for(spec)) is not None:
-            return _on_each_node(spec, request, rollout, rollout.per_node, nodes, cluster)
+            return _on_each_node(spec, request, rollout, rollout.per_node, nodes, cluster, room)
         rollout = Rollout(1)
     needed = rollout.needed
     if not needed:
         has = f"its {counted(rollout.replicas, 'replica')} already {'has' if rollout.replicas == 1 else 'have'} room"
         return Forecast([f"nothing to wait for: {has if rollout.replicas else 'it needs no new pod'}"], rollout.blocker)
 
+    def place(replicas: int, unavailable: int | None, eventually: bool) -> Preview:
+        turnover = rollout.turnover(unavailable)._replace(eventually=eventually)
+        return room.applied(cluster.preview(spec, request, replicas, turnover), replicas, turnover, rollout)
+
     def play(unavailable: int | None, eventually: bool = True) -> Preview:
         """The preview if that many replicas may be missing at once."""
-        preview = cluster.preview(spec, request, needed, rollout.turnover(unavailable)._replace(eventually=eventually))
+        preview = place(needed, unavailable, eventually)
         if rollout.grows_first and unavailable == 0 and _all_fit(preview, needed):
             # With every replica already there, it takes room for one more to get going.
-            spare = cluster.preview(spec, request, needed + 1, rollout.turnover(needed)._replace(eventually=eventually))
+            spare = place(needed + 1, needed, eventually)
             if not _all_fit(spare, needed + 1):
-                return Preview(None, {}, spare.shortfall, 0, not_considered=spare.not_considered)
+                return replace(spare, node=None, containers={}, replicas_fitting=0, preemption=None)
         return preview
 
     preview = play(rollout.unavailable, eventually=False)
@@ -51,7 +61,11 @@ def forecast(spec: Json, request: PodRequest, rollout: Rollout, cluster: Cluster
     going = sum(map(is_placed, _going(rollout, preview)))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
-    return Forecast(lines, rollout.blocker or stall, preview if settled else None, preview.not_considered)
+    short = Short(preview.replicas_fitting, needed, preview.over_quota) if preview.over_quota else None
+    if short is None and not (rollout.outdated or rollout.leaving or rollout.placed < len(rollout.current)):
+        # The cards may run out first, and more of them would not help.
+        short = room.short_of(needed)
+    return Forecast(lines, rollout.blocker or stall, preview if settled else None, preview.not_considered, short)
 
 
 def _all_fit(preview: Preview, replicas: int) -> bool:
@@ -86,12 +100,14 @@ def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | N
     ended = sum(is_placed(pod) and "deletionTimestamp" not in pod["metadata"] for pod in going)
     if not kept and preview.replicas_fitting >= ended:
         return None
-    unless = " unless it preempts others" if PREEMPTION in preview.not_considered else ""
-    waits = f"would wait{unless} ({preview.shortfall})"
+    over = preview.over_quota
+    unless = " unless it preempts others" if PREEMPTION in preview.not_considered and not over else ""
+    waits = f"would wait{unless} ({numbers(over) if over else preview.shortfall})"
     if not _all_fit(alone := play(needed) if kept else preview, needed):
         # No strategy would help, so the finding is about the whole spec.
         most = rollout.placed + alone.replicas_fitting
-        fix = "ask for less, or for fewer replicas" if most else "change what it asks for, or make room"
+        more_room = "have the quota raised" if alone.over_quota else "make room"
+        fix = "ask for less, or for fewer replicas" if most else f"change what it asks for, or {more_room}"
         fix += f": even without the old pods, {most} of {counted(rollout.replicas, 'replica')} would fit"
         return Stall("spec", f"a new pod {waits}" if kept else f"its old pods end, and a new one {waits}", fix)
     cause = f"old pods stay until new ones run, and a new one {waits}"
@@ -108,6 +124,7 @@ def _on_each_node(
     unavailable: Callable[[int], int],
     nodes: Mapping[str, bool],
     cluster: ClusterView,
+    room: QuotaRoom,
 ) -> Forecast:
     if not nodes:
         return Forecast(["it would have no pod: its node selector, affinity and tolerations allow no node"])
@@ -137,6 +154,12 @@ def _on_each_node(
     lines = [f"it fits on {judged - len(waits)} of {counted(judged, 'node')}"]
     for reason in list(dict.fromkeys(waits.values()))[:3]:
         lines.append(f"on {listed([node for node in waits if waits[node] == reason], 3)} it would wait: {reason}")
+    # Each node was weighed alone, and a quota counts their pods together.
+    added = [node for node in todo if nodes[node] and node not in waits and not outdated[node] and not leaving[node]]
+    if short := room.short_of(len(added)):
+        lines.append(str(short))
+    if room.caps and rollout.outdated:
+        unweighed.append("the quota that its replaced pods take together")
 
     idle, stuck = [node for node in waits if not outdated[node]], [node for node in waits if outdated[node]]
     stall = None
@@ -150,7 +173,7 @@ def _on_each_node(
         fix = f"write `rollingUpdate: {{maxUnavailable: {len(waits) + 1}}}` here, or select only nodes with room"
         # A larger maxUnavailable would exchange running pods for ones that do not fit.
         stall = _too_large(cause) if stuck else Stall(rollout.strategy_path, cause, fix)
-    return Forecast(lines, None if PREEMPTION in unweighed else stall, next(iter(places), None), unweighed)
+    return Forecast(lines, None if PREEMPTION in unweighed else stall, next(iter(places), None), unweighed, short)
 
 
 def _too_large(cause: str) -> Stall:

@@ -11,9 +11,10 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 from webhook.mutation.pod import node_name_as_affinity
 from webhook.templates.template import PodTemplate
-from webhook.updates.model import Rollout, Stall
+from webhook.updates.model import Rollout
 from webhook.updates.rollouts import ROOM_GIVEN_BACK
-from webhook.validation.forecast import forecast
+from webhook.validation.forecast import Forecast, forecast
+from webhook.validation.quota_room import NO_QUOTA, quota_room
 
 # Each preview is a placement search, and admission shares a thread with the allocator.
 MOST_TEMPLATES = 8
@@ -21,34 +22,36 @@ _PREFIX = "gpuslice preview"
 
 
 def preview_lines(
-    requests: list[tuple[PodTemplate, PodRequest]], cluster: ClusterView, *, updating: bool = False
+    requests: list[tuple[PodTemplate, PodRequest]], cluster: ClusterView, *, updating: bool = False, namespace: str = ""
 ) -> list[str]:
     """Previews each template's replicas on top of the pods that the cluster has."""
     unweighed = [ROOM_GIVEN_BACK] if updating else []
     rollouts = [Rollout(max(template.replicas or 1, 1), not_considered=unweighed) for template, _ in requests]
-    return preview_rollouts(requests, rollouts, completed(cluster))[0]
+    return preview_rollouts(requests, rollouts, completed(cluster), namespace)[0]
 
 
 def preview_rollouts(
-    requests: list[tuple[PodTemplate, PodRequest]], rollouts: Sequence[Rollout], cluster: ClusterView
-) -> tuple[list[str], list[Stall]]:
-    """The preview of each template's rollout, and why any of them will stall."""
+    requests: list[tuple[PodTemplate, PodRequest]], rollouts: Sequence[Rollout], cluster: ClusterView, namespace: str
+) -> tuple[list[str], list[Forecast]]:
+    """The lines that preview the templates' rollouts, and the forecast of each."""
     lines: list[str] = []
-    stalls: list[Stall] = []
+    forecasts: list[Forecast] = []
     unweighed: list[str] = []
     for (template, request), rollout in zip(requests[:MOST_TEMPLATES], rollouts, strict=False):
-        found = forecast(_as_admitted(template.spec), request, rollout, cluster)
+        # Kubernetes applies its own quotas to the dry run of a pod.
+        room = NO_QUOTA if template.is_pod else quota_room(template, request, namespace, cluster)
+        found = forecast(_as_admitted(template.spec), request, rollout, cluster.in_namespace(namespace), room)
         prefix = f"{_PREFIX} of {template.spec_path}" if len(requests) > 1 else _PREFIX
         place = _place(found.first, rollout) if found.first else []
         lines += [f"{prefix}: {line}" for line in (*found.lines, *place, *rollout.remarks)]
-        stalls += filter(None, [found.stall])
+        forecasts.append(found)
         unweighed += [*found.not_considered, *rollout.not_considered]
         if not rollout.needed and not rollout.per_node:
             continue
         unweighed += template.not_considered
         # The API server applies these to a pod before we see it, and to a template not at all.
         if not template.is_pod:
-            unweighed += ["quota", "LimitRange defaults"]
+            unweighed += [*room.unweighed, "LimitRange defaults"]
             if template.spec.get("runtimeClassName"):
                 unweighed.append("the RuntimeClass's node selector, tolerations and overhead")
         if template.partial:
@@ -58,7 +61,7 @@ def preview_rollouts(
     if len(requests) > MOST_TEMPLATES:
         unweighed.append(f"templates after the first {MOST_TEMPLATES}")
     caveat = f"; not considered: {', '.join(dict.fromkeys(unweighed))}" if unweighed else ""
-    return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"], stalls
+    return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"], forecasts
 
 
 def _as_admitted(spec: Json) -> Json:

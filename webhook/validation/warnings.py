@@ -13,17 +13,14 @@ from webhook.validation.suggestions import way_to_share
 
 MISPLACED_REQUEST = "this asks for nothing here; it belongs in a container's resources.limits"
 # Less than a CUDA context takes, and more than most cards have in GiB.
-_LEAST_LIKELY_MIB = 100
+LEAST_LIKELY_MIB = 100
 
 
 def tiny_shares(request: PodRequest) -> list[Finding]:
     return [
         c.origin.finding(f"this is {mib} MiB, too little for a CUDA program; for GiB, write {mib}Gi", "memory")
         for c in request.containers
-        if c.origin
-        and (mib := c.share.memory_mib)
-        and mib < _LEAST_LIKELY_MIB
-        and c.origin.dialect.memory_unit_mib == 1
+        if c.origin and (mib := c.share.memory_mib) and mib < LEAST_LIKELY_MIB and c.origin.dialect.memory_unit_mib == 1
     ]
 
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from string import digits
+from typing import TypeAlias
 
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import Keys
+from gpuslice.core.pods import controller_of
 from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.admission import WorkloadKind
@@ -15,8 +17,8 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_kind
 from webhook.templates.template import PodTemplate
-from webhook.updates.model import Stall
-from webhook.updates.rollouts import rollout_of
+from webhook.updates.model import Rollout, Stall
+from webhook.updates.rollouts import NO_POD_YET, ROOM_GIVEN_BACK, is_suspended, rollout_of
 from webhook.validation.deferred import excuse_deferred
 from webhook.validation.gpu_fields import mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
@@ -25,10 +27,12 @@ from webhook.validation.metadata import unread_metadata
 from webhook.validation.other_schedulers import Pods, unread_queue
 from webhook.validation.pod import check_template
 from webhook.validation.previews import MOST_TEMPLATES, preview_rollouts
+from webhook.validation.quota_room import NO_QUOTA, has_caps, larger_than_cap, more_than_cap, quota_room
 from webhook.validation.warnings import annotations_left_behind, requests_beside_containers
 
 # Bounds the time that one object can take: 64 templates of one container each, or fewer larger ones.
 _MOST_WORK = 128
+Requests: TypeAlias = list[tuple[PodTemplate, PodRequest]]
 
 
 def validate_workload(review: Review, context: Context) -> Outcome:
@@ -45,23 +49,50 @@ def validate_workload(review: Review, context: Context) -> Outcome:
         if not Counter(map(_identity, outcome.problems)) - Counter(map(_identity, before.problems)):
             note = ". This update is allowed, but new pods will be denied"
             return Outcome(warnings=[problem.with_suffix(note) for problem in outcome.problems] + outcome.warnings)
-    if requests and not outcome.problems and (review.dry_run or review.present is not None):
-        lines, stalls = _preview(review, kind, requests, context)
-        outcome.warnings[:0] = [stall.warning for stall in stalls]
-        outcome.preview = lines if review.dry_run else []
+    if requests and not outcome.problems:
+        _foresee(review, kind, requests, context, outcome)
     return outcome
+
+
+def _foresee(review: Review, kind: WorkloadKind, requests: Requests, context: Context, outcome: Outcome) -> None:
+    """Adds the preview, and warns of a rollout that will stall and of pods that a quota will stop."""
+    # Nobody reads the warnings that a controller gets.
+    is_read = review.dry_run or not controller_of(review.object)
+    capped = is_read and has_caps(review.namespace, context.cluster)
+    if not (review.dry_run or review.present is not None or capped):
+        return
+    charged, rollouts = _plan(review, kind, requests, context)
+    lines, forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace)
+    warnings: list[Finding] = []
+    # With no card known, as in `check`, neither is the charge for a percentage, nor what is used.
+    has_cards = bool(context.cluster.card_models())
+    idle = review.kind == "CronJob" or is_suspended(review.object)
+    for (template, request), (_, priced), rollout, found in zip(requests, charged, rollouts, forecasts, strict=False):
+        stall = [found.stall.warning] if found.stall else []
+        known = priced if has_cards else request
+        room = quota_room(template, known, review.namespace, context.cluster) if capped else NO_QUOTA
+        # What is used today says nothing of pods that come later, or that may take the place of others.
+        later = idle or NO_POD_YET in rollout.remarks or ROOM_GIVEN_BACK in rollout.not_considered
+        short = [found.short.warning] if found.short and has_cards and not later else []
+        if larger := larger_than_cap(template, request, room):
+            warnings += stall + larger
+        else:
+            warnings += stall or short or more_than_cap(template, room)
+    outcome.warnings[:0] = dict.fromkeys(warnings)
+    outcome.preview = lines if review.dry_run else []
 
 
 def stalls_of(review: Review, context: Context) -> list[Stall]:
     """Why the rollout of the reviewed workload will not finish. Empty if it will, or if that cannot be told."""
     if (kind := workload_kind(review.group, review.kind, context.settings)) is None:
         return []
-    return _preview(review, kind, _check(review.object, kind, review.namespace, context)[1], context)[1]
+    charged, rollouts = _plan(review, kind, _check(review.object, kind, review.namespace, context)[1], context)
+    forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace)[1]
+    return [found.stall for found in forecasts if found.stall]
 
 
-def _preview(
-    review: Review, kind: WorkloadKind, requests: list[tuple[PodTemplate, PodRequest]], context: Context
-) -> tuple[list[str], list[Stall]]:
+def _plan(review: Review, kind: WorkloadKind, requests: Requests, context: Context) -> tuple[Requests, list[Rollout]]:
+    """The requests as their pods will have them, and the rollout of each template that is previewed."""
     old, work = {}, 0
     for template in templates_in(review.old_object, kind):
         old[template.spec_path] = template
@@ -69,14 +100,12 @@ def _preview(
             break
     rollouts = [rollout_of(review, template, old.get(template.spec_path)) for template, _ in requests[:MOST_TEMPLATES]]
     charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
-    return preview_rollouts(charged, rollouts, context.cluster)
+    return charged, rollouts
 
 
-def _check(
-    workload: Json, kind: WorkloadKind, namespace: str, context: Context
-) -> tuple[Outcome, list[tuple[PodTemplate, PodRequest]]]:
+def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context) -> tuple[Outcome, Requests]:
     total = Outcome()
-    requests: list[tuple[PodTemplate, PodRequest]] = []
+    requests: Requests = []
     checked: list[Pods] = []
     # The match conditions do this for Kubernetes' own kinds.
     if not is_kubernetes_own(kind.group) and not mentions_gpus(workload, context.settings):

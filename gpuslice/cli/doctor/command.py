@@ -17,6 +17,7 @@ from gpuslice.cli.doctor.nodes import check_nodes
 from gpuslice.cli.doctor.old_systems import check_old_systems
 from gpuslice.cli.doctor.permissions import check_permissions
 from gpuslice.cli.doctor.plugin import check_plugin
+from gpuslice.cli.doctor.quotas import check_quotas
 from gpuslice.cli.doctor.scheduler import check_scheduler
 from gpuslice.cli.doctor.settings import check_settings
 from gpuslice.cli.doctor.unreadable import check_unreadable
@@ -38,6 +39,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "webhook": [check_admission],
     "device plugin": [check_plugin],
     "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
+    "quotas": [check_quotas],
     "other systems": [check_old_systems],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}

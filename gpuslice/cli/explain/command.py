@@ -10,6 +10,7 @@ from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.explain.placed import explain_placed, node_of
+from gpuslice.cli.explain.quotas import holders_named_in
 from gpuslice.cli.explain.rollouts import with_stall
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.cli.explain.workloads import (
@@ -31,7 +32,7 @@ from gpuslice.core.pods import is_finished
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube, Reply
 from gpuslice.kube.errors import Refused
-from gpuslice.kube.paths import pod_path
+from gpuslice.kube.paths import object_path, pod_path
 
 _MOST_EVENTS = 5
 _MOST_NODE_LINES = 30
@@ -67,8 +68,10 @@ def explain(
         explanation = None
         if found is None:
             refusals = await of_current_controllers(kube, name, await _events(kube, home, "reason=FailedCreate"))
-            refusals, pods = of_kind(kind, refusals, await _if_allowed(kube, pod_path(home)))
-            explanation = standing_refusal(name, refusals, pods, kind)
+            neighbours = await _if_allowed(kube, pod_path(home))
+            refusals, pods = of_kind(kind, refusals, neighbours)
+            if explanation := standing_refusal(name, refusals, pods, kind):
+                explanation.details += holders_named_in(explanation.details[0], neighbours)
             found = None if explanation else pod_of_workload(name, pods)
         about = f"uid={found['metadata']['uid']}" if found else f"name={name}"
         of_the_pod = f"involvedObject.kind=Pod,involvedObject.{about}"
@@ -100,6 +103,7 @@ def explain(
 
 
 async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
+    namespace = pod["metadata"]["namespace"]
     waiting = not pod["spec"].get("nodeName") and not is_finished(pod)
     try:
         install = await find_install(kube, release)
@@ -110,7 +114,15 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
     except Refused as refusal:
         if refusal.status != 403:
             raise
-        return _from_the_pod_alone(pod, waiting, refusal)
+        explanation = _from_the_pod_alone(pod, waiting, refusal)
+        if "ResourceQuota" in explanation.summary:
+            explanation.details[:0] = holders_named_in(
+                explanation.summary, await _if_allowed(kube, pod_path(namespace))
+            )
+        return explanation
+    # For a user who may read the quotas of this namespace only.
+    for quota in await _if_allowed(kube, object_path("v1", "resourcequotas", namespace=namespace)):
+        ledger.observe_quota(quota)
     scheduler_trouble = await unless_refused(why_scheduler_is_down(kube, install), "")
     device_classes, budgets = await _if_allowed(kube, DEVICE_CLASSES), await unless_refused(list_budgets(kube), None)
     explanation = explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)

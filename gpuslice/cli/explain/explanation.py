@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from allocator.query.nodes import NodeVerdict
+from gpuslice.core.rawjson import Json
 
 State: TypeAlias = Literal["absent", "waiting", "starting", "running", "finished", "failed"]
 
@@ -18,3 +19,5 @@ class Explanation:
     details: list[str] = field(default_factory=list)
     nodes: list[NodeVerdict] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
+    # The cap that the pod waits for, with the numbers.
+    quota: Json | None = None

@@ -26,7 +26,7 @@ _REVISION = ("serving.knative.dev", "Revision")
 
 async def with_stall(kube: Kube, pod: Pod, explanation: Explanation, install: Install, ledger: Ledger) -> Explanation:
     """The explanation, led by the workload's fix if its rollout has stalled."""
-    if any(node.fits for node in explanation.nodes) or not explanation.nodes:
+    if not explanation.nodes or (any(node.fits for node in explanation.nodes) and not explanation.quota):
         return explanation
     namespace = pod["metadata"]["namespace"]
     context = Context(ledger.settings, LedgerView(ledger, Placer(ledger)), install)
@@ -42,7 +42,9 @@ async def with_stall(kube: Kube, pod: Pod, explanation: Explanation, install: In
             details = [f"The rollout of {title} has stalled: {stall.cause}." for stall in stalls]
             fixes = [f"In {title}, at {stall.path}: {stall.fix}." for stall in stalls]
             # An amount that places this one pod may leave the next one waiting.
-            others = [fix for fix in explanation.fixes if not fix.startswith(("Wait", "Write at most"))]
+            others = [
+                fix for fix in explanation.fixes if not fix.startswith(("Wait", "Write at most", "Ask for at most"))
+            ]
             return replace(explanation, details=explanation.details + details, fixes=fixes + others)
     return explanation
 

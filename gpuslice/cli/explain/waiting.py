@@ -12,6 +12,7 @@ from allocator.state.info import REQUIRED, unbound_pod_info
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.explain.preemption import explain_preemption
+from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.explain.renames import fixes_after_rename
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
 from gpuslice.core.dra import extended_resources
@@ -19,6 +20,8 @@ from gpuslice.core.errors import RUN_DOCTOR, listed
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
 from gpuslice.core.pods import controller_of
+from gpuslice.core.quota import OverQuota, least_granted, over_quota
+from gpuslice.core.quota_scopes import pod_scope
 from gpuslice.core.rawjson import annotations_of, sequence
 from gpuslice.core.request.model import PodRequest
 from webhook.context import Context
@@ -92,7 +95,23 @@ def _explain(
         return Explanation("waiting", summary, said, fixes=corrections)
     if uncovered := why_uncovered(unbound_pod_info(pod, settings)[0], ledger):
         return Explanation("waiting", "waits because its namespace's quota does not cover it", fixes=[uncovered])
-    return _against_nodes(pod, request, ledger, view, said, corrections, budgets)
+    explanation = _against_nodes(pod, request, ledger, view, said, corrections, budgets)
+    if not (over := _over_quota(pod, request, view)):
+        return explanation
+    if any(node.fits for node in explanation.nodes):
+        explanation = Explanation("waiting", "", nodes=explanation.nodes)
+    return with_quota(explanation, over, namespace, ledger)
+
+
+def _over_quota(pod: Pod, request: PodRequest, view: LedgerView) -> list[OverQuota]:
+    """The cap that stops the pod on the cards that have room for it, and then those that would on any card."""
+    spec, namespace = pod["spec"], pod["metadata"]["namespace"]
+    if not (uses := [use for use in view.quota_uses(namespace) if use.cap.covers(pod_scope(spec))]):
+        return []
+    first = view.in_namespace(namespace).preview(spec, request).over_quota
+    least = least_granted(request, view.card_sizes(spec, request))
+    others = (over_quota([use], least) for use in uses if not first or use.cap != first.cap)
+    return [each for each in (first, *others) if each]
 
 
 def _never_reached_us(

@@ -71,6 +71,12 @@ webhooks:
   "may-concern-gpus" (include "gpuslice.cel.workloadMayConcernGpus" .)
   "not-part-of-gpuslice" $notOurs)) }}
 
+{{- /* Kubernetes keeps a quota's books through resourcequotas/status, which this leaves out. */}}
+{{- $quotas := list (merge (dict "operations" (list "CREATE" "UPDATE") "resources" (list "resourcequotas")) $core) }}
+{{- include "gpuslice.hook" (dict "root" . "name" "quotas" "route" "validate" "patience" 2 "rules" $quotas "conditions" (dict
+  "names-an-extended-resource" "object.?spec.?hard.orValue({}).exists(k, k.contains('/') && !k.startsWith('count/'))"
+  "changes-the-spec" "oldObject == null || request.?dryRun.orValue(false) || object.?spec != oldObject.?spec")) }}
+
 {{- if $conditional }}
 {{- $scales := list
   (dict "apiGroups" (list "apps") "apiVersions" (list "v1") "operations" (list "UPDATE") "resources" (list "deployments/scale" "replicasets/scale" "statefulsets/scale"))

@@ -135,7 +135,7 @@ def test_a_working_install_is_found_well_and_left_unchanged(changes):
 
     result = run(cluster.plane.kubeconfig_as("operator", ["system:masters"]), "doctor")
 
-    assert (result.exit_code, result.stdout.count("ok  ")) == (0, 7), result.stdout
+    assert (result.exit_code, result.stdout.count("ok  ")) == (0, 8), result.stdout
     assert result.stdout.endswith("Release gpuslice in gpuslice-system: nothing is wrong.\n")
     writes = [event["requestURI"] for event in cluster.plane.writes_since(position, "operator")]
     assert writes and all("dryRun=All" in uri or uri.endswith("/subjectaccessreviews") for uri in writes)
@@ -153,6 +153,19 @@ def test_a_check_that_the_user_may_not_run_is_never_called_well(changes):
     assert result.exit_code == 2
     assert "skipped  permissions" in result.stdout and "skipped  webhook" in result.stdout
     assert "2 skipped checks" in result.stdout
+
+
+def test_a_quota_that_caps_nothing_and_one_that_is_exceeded(changes):
+    changes.cluster.create(gpu_pod("tenant", 4096))
+    changes.cluster.wait_placed("tenant")
+    hard = {"limits.nvidia.com/gpumem": "3000", "nvidia.com/gpucores": "200"}
+    changes.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
+
+    found = findings(changes, "quota-key", "quota-exceeded")
+
+    assert "default/gpu, at spec.hard[nvidia.com/gpucores]" in found["quota-key"]["problem"]
+    assert "replace it with `limits.nvidia.com/gpucores: 200`" in found["quota-key"]["fix"]
+    assert "hold 4096 MiB" in found["quota-exceeded"]["problem"] and "1096 MiB" in found["quota-exceeded"]["fix"]
 
 
 def test_gpu_nodes_without_the_plugins_label(changes):

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
+from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.pods import MIRROR
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import settings_from
 from tests.allocator.binding.handshake.players import PLAYERS
-from tests.builders import COUNT, MEMORY, PERCENT, instances, node
+from tests.builders import CORES, COUNT, MEMORY, PERCENT, instances, node, tenant
 from tests.cluster import container, gpu_pod
 from tests.webhook.advice.editing import WANTED_MIB, Case
-from tests.webhook.objects import deployment, inference_service, manifest
+from tests.webhook.objects import deployment, inference_service, manifest, quota
 from tests.webhook.updates.test_rollouts import changed, own, replica_set_of, stored
 from webhook.review import Present
 
@@ -332,14 +333,47 @@ def rollouts():
     yield replace(update(as_kind("DaemonSet"), direct, nodes=[node("small", 4096)]), waits_on="small")
 
 
+def quota_keys(settings):
+    """Each name in each spelling that is wrong whatever the dialects."""
+    served = settings_from(settings).resources
+    known = {name: role for preset in presets().values() for role, name in preset.resources.items()}
+    for name in (*known, *served, names.SLOT, names.TOTAL_MEMORY, "gpuslice.io/memory", "nvidia.com/mig-1g.5gb"):
+        yield from (quota({f"{prefix}{name}": "200"}) for prefix in ("", "limit."))
+    yield quota({f"limits.{name}": "2" for name in known} | {names.TOTAL_MEMORY: "8Gi"})
+
+
+def quotas():
+    cap = f"limits.{MEMORY}"
+    for hard in ({CHARGED: "8000"}, {CHARGED: "30000Gi"}, {cap: "40"}, {f"limits.{CORES}": "200Mi"}):
+        yield Case(quota(hard))
+    for name in presets()["hami"].resources.values():
+        yield Case(quota({f"requests.{name}": "150"}), {"dialects": ["hami", "aliyun"], **MIG})
+    yield Case(quota({f"requests.{COUNT}": "2Mi", cap: "8000", f"requests.{MEMORY}": "8000"}))
+    yield Case(quota({f"requests.{names.SLOT}": "2"}), {"devicePlugin": "hami"})
+    yield Case(quota({cap: "8000"}, scopes=["NotBestEffort"]))
+    selector = {"matchExpressions": [{"scopeName": "VolumeAttributesClass", "operator": "Exists"}]}
+    yield Case(quota({CHARGED: "8Gi"}, scopeSelector=selector))
+    held = [node("n", 16384, 16384), tenant("held", "n-0", 6000)]
+    yield Case(quota({cap: "4000"}), cluster=held, stays="already hold")
+
+    old, replaced = stored(deployment(6000)), [own("p", 6000, "set", charged=True)]
+    update = {"old": old, "present": Present(replaced, [replica_set_of(old)])}
+    for each in (quota({cap: "8000"}), quota({CHARGED: "8000Mi", "pods": "9"}, used={CHARGED: "6000Mi"})):
+        for obj in (pod(8001), deployment(8001), deployment(4000), *(deployment(n, replicas=3) for n in (900, 2400))):
+            yield Case(obj, cluster=held, quotas=[each], rounds=2)
+        yield Case(changed(deployment(6000)), cluster=[held[0], *replaced], quotas=[each], review=update)
+        yield Case(changed(deployment(9000)), cluster=[held[0], *replaced], quotas=[each], review=update, rounds=2)
+    yield Case(pod(4000), cluster=held, quotas=[quota({cap: "8000"})])
+    suspended = {"suspend": True, "parallelism": 3, "template": deployment(4000)["spec"]["template"]}
+    yield Case(manifest("batch/v1", "Job", suspended), quotas=[quota({cap: "8000"})])
+
+
 def files():
     for obj in (
         {**deployment(1000), "kind": "Deploymet"},
         {**deployment(1000), "apiVersion": "v1"},
         deployment({}, containers=[{**container("main"), "resources": {"requests": {MEMORY: 1000}}}]),
-        manifest("v1", "ResourceQuota", {"hard": {names.TOTAL_MEMORY: "8Gi"}}),
-        manifest("v1", "ResourceQuota", {"hard": {f"requests.{names.TOTAL_MEMORY}": "8000"}}),
-        manifest("v1", "ResourceQuota", {"hard": {f"limits.{MEMORY}": "8000", f"limits.{COUNT}": "2"}}),
+        quota({f"limits.{MEMORY}": "-8000"}),
         manifest("example.com/v1", "Pipeline", {"pod": pod(1000)["spec"]}),
         manifest("argoproj.io/v1alpha1", "Rollout", {**deployment({})["spec"], "resources": {MEMORY: 1000}}),
         manifest("apps/v1", "Deployment", {**deployment(1000)["spec"], "annotations": {names.POLICY: "spread"}}),
@@ -350,11 +384,11 @@ def files():
 
 def groups():
     """The cases, by the name of their test."""
-    found = {
-        each.__name__: [*each()] for each in (sizes, annotations, pod_fields, copies, devices, servers, rollouts, files)
-    }
+    kinds = (sizes, annotations, pod_fields, copies, devices, servers, rollouts, quotas, files)
+    found = {each.__name__: [*each()] for each in kinds}
     for name, settings in installs():
         found[name] = [Case(obj, settings) for obj in (*naming_mistakes(settings), *amount_mistakes(settings))]
+        found[name] += [Case(obj, settings) for obj in quota_keys(settings)]
     for name, settings, theirs in plugin_installs():
         offered = theirs["status"]["allocatable"].keys() - settings_from(settings).resources
         # Only once a second container's request reads is it found that most of these plugins serve one.

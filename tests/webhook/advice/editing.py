@@ -23,6 +23,7 @@ class Case:
     cluster: list = field(default_factory=lambda: [node("n", 16384, 16384)])
     # The extended resource of each DeviceClass.
     classes: dict = field(default_factory=dict)
+    quotas: list = field(default_factory=list)
     # Further arguments of `admit`.
     review: dict = field(default_factory=dict)
     # As `gpuslice check` sees it.
@@ -37,14 +38,14 @@ class Case:
     def answer(self):
         if self.offline:
             return check_manifest(self.obj, offline_context(settings_from(self.settings), ()), "default")
-        context = context_of(*self.cluster, **self.settings)
+        context = context_of(*self.cluster, quotas=self.quotas, **self.settings)
         for name, resource in self.classes.items():
             context.cluster.observe_device_class(device_class(name, resource, uid=name))
         return admit(self.obj, context, dry_run=True, **self.review)[1]
 
     def copy(self):
         """Through JSON, so that no two parts of the object are one."""
-        own = {key: json.loads(json.dumps(getattr(self, key))) for key in ("obj", "settings", "classes")}
+        own = {key: json.loads(json.dumps(getattr(self, key))) for key in ("obj", "settings", "classes", "quotas")}
         return Case(**{**vars(self), **own})
 
 

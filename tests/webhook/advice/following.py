@@ -74,9 +74,7 @@ def _move_to_limits(edit, name, amount, unit, beside, instead):
         edit.ask(beside)
 
 
-@step(r"write (apps/v1|requests\.\S*\w)")
-def _write_key_or_version(edit, name):
-    (edit.set if edit.key == "apiVersion" else edit.rename)(name)
+step("write (apps/v1)", Edit.set)
 
 
 @step(rf"write {NAME}(?:, in {UNIT})?(?:, as (\d+))?")
@@ -165,7 +163,6 @@ step(r"add (--backend=\w+)", lambda edit, word: edit.container.setdefault("args"
 step(r"write whole MiB, or add Mi or Gi \(m is thousandths\), such as (\w+)", Edit.set)
 step(r"(?:write [\w ]+ or, say,|add a unit, such as|write a number such as 4096,) (\w+)", Edit.set)
 step(r"(?:write|write at most|is above the limit of|(?<=\d or)) (\d+(?:Mi|Gi)?)\b", Edit.set)
-step(", with a unit", lambda edit: edit.set(f"{WANTED_MIB}Mi"))
 step("write a positive whole number", lambda edit: edit.set(edit.owner[edit.key].lstrip("-")))
 step("round it", lambda edit: edit.set(str(round(parse_quantity(edit.owner[edit.key])))))
 step(rf"set it, in {UNIT}", lambda edit, unit: edit.set(str(WANTED_MIB // _unit_mib(unit))))
@@ -303,6 +300,25 @@ def _end_pods(edit, listed):
 
 step(r"for fewer replicas: .*?(\d+) of", lambda edit, most: edit.at(["spec"]).update(replicas=int(most)))
 step("select only nodes with room", lambda edit: edit.spec.update(nodeSelector={"room": "yes"}))
+
+# Quotas.
+
+
+@step(r"(replace it with|add) (`\S+: .*`)")
+def _write_keys(edit, verb, lines):
+    if verb != "add":
+        edit.remove()
+    for line in re.findall("`(.*?)`", lines):
+        edit.owner.update(yaml.safe_load(line))
+
+
+@step("have the quota raised")
+def _raise_quotas(edit):
+    for hard in (each["spec"]["hard"] for each in edit.case.quotas):
+        hard.update({key: str(parse_quantity(amount) * 10) for key, amount in hard.items()})
+
+
+step("put those keys in a quota with no such scope", Edit.remove)
 
 # What an operator is asked for.
 

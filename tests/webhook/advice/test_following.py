@@ -20,11 +20,11 @@ GROUPS = groups()
 # Modules whose text is no denial or warning about an object.
 OTHER_TEXT = {"metrics.py", "outcome.py", "review.py", "server.py", "previews.py", "vllm_servers.py"}
 _ONLY_IN_PREVIEWS = (
-    *("no node offers a GPU yet", "the node offers no GPU", "what parameters set", "the room that ", "it is suspended"),
+    *("no node offers a GPU yet", "the node offers no GPU", "what parameters set", "the room that "),
     *("this is for a run", "its present pods keep", "the pods of the old template", "it is paused", "the canary's"),
     *("how the change of replicas", "this counts only", " that it asks for now", "present pods that wait"),
     *("nothing to wait for", "it would have no pod", "it needs no new pod", " already ", "nodes after the first"),
-    *("it asks for no pod yet", "as its ", "at least ", "; the next would wait"),
+    *("it asks for no pod yet", "as its ", "the quota that its"),
 )
 # Text that no case draws, with the reason.
 NOT_DRAWN = {

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allocator.state.predicates import exclusions
+from gpuslice.core import names
 from tests.builders import node, pod, tenant
 from tests.cluster import container
 from tests.webhook.objects import deployment, every_kind, inference_service, manifest
@@ -25,9 +26,11 @@ def stored(obj, **status):
     return {**copy.deepcopy(obj), "metadata": {**obj["metadata"], "uid": "workload"}, "status": status}
 
 
-def own(name, mib, owner="workload", card="n-0", labels=None, **metadata):
+def own(name, mib, owner="workload", card="n-0", labels=None, charged=False, **metadata):
     """A running pod, or with no card one that waits."""
     made = tenant(name, card, mib, labels=labels) if card else pod(name, mib, labels=labels)
+    if charged:
+        made["spec"]["containers"][0]["resources"]["limits"][names.TOTAL_MEMORY] = f"{mib}Mi"
     made["metadata"] |= {"creationTimestamp": "2030-01-01T00:00:00Z", **metadata}
     made["metadata"]["ownerReferences"] = [{"uid": owner, "controller": True}]
     made["status"]["conditions"] = [{"type": "Ready", "status": str(bool(card))}]

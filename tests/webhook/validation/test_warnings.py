@@ -72,6 +72,6 @@ def test_a_workloads_preview_admits_to_what_the_api_server_applies_only_to_pods(
     said = warnings(deployment(1000, runtimeClassName="nvidia"), dry_run=True)
 
     assert said.endswith(
-        "not considered: quota, LimitRange defaults, the RuntimeClass's node selector, tolerations and overhead"
+        "not considered: LimitRange defaults, the RuntimeClass's node selector, tolerations and overhead"
     )
     assert warnings(gpu_pod("p", 1000, runtimeClassName="nvidia"), dry_run=True).endswith("nothing is reserved")
