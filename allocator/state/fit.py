@@ -147,6 +147,10 @@ class _Search:
         self._init_options: dict[int, list[int]] = {}
         self._dead_ends: set[object] = set()
 
+        kinds = {(card.size_mib, card.mig) for card in cards.values()}
+        # True for most pods, which spares each step that check.
+        self._allows_all = all(request.allows(c.share, *kind) for c in self._containers for kind in kinds)
+
         smallest = min((card.size_mib for card in cards.values()), default=0)
         self._least_memory = [c.share.memory_on(smallest) for c in self._containers]
         self._order = [
@@ -180,7 +184,9 @@ class _Search:
 
     def _options(self, share: Share) -> list[int]:
         self._spend()
-        fitting = (position for position, card in self._cards.items() if takes(card, share, self._request))
+        fitting = (position for position, card in self._cards.items() if holds(card, share))
+        if not self._allows_all:
+            fitting = (position for position in fitting if takes(self._cards[position], share, self._request))
         return sorted(fitting, key=lambda p: (self._rank(self._cards[p], share), self._states[p]))
 
     def _spend(self) -> None:
