@@ -1,4 +1,4 @@
-"""The usage port where no plugin answers, and who may call it. tests/cli has the whole way, on a real kubelet."""
+"""The usage port where no plugin answers, and who may call it. The whole way is tested on a real kubelet."""
 
 import json
 import urllib.error

@@ -1,5 +1,6 @@
 """The plugin between a real kubelet and the real allocator. Only the driver is a stand-in."""
 
+import json
 import signal
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
+from gpuslice.cli.inspection.usage import read_usage
 from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.quantity import MIB
@@ -256,6 +258,30 @@ def test_of_the_pods_that_work_idle_and_cannot_be_measured_only_the_idle_one_is_
     finally:
         with node.nvml.change() as cards:
             cards[1].work = {}
+
+
+def test_a_tenants_top_shows_what_its_pod_uses_and_the_port_tells_of_no_other_pod(node):
+    cluster, card = node.cluster, node.uuids[0]
+    cluster.create_all(printing_pod(name, 1000, **on_card(card)) for name in ("mine", "other"))
+    cluster.kubectl("create", "rolebinding", "tenant", "--clusterrole=edit", "--user=tenant")
+    kubeconfig = cluster.plane.kubeconfig_as("tenant")
+    cluster.sandbox.relay_usage()
+    with node.nvml.change() as cards:
+        cards[0].processes = {node.pid("mine"): 300, node.pid("other"): 700}
+    try:
+        wait_for(lambda: node.metric("gpuslice_container_memory_used_bytes", pod="other"), "the plugin to see it")
+        shown = json.loads(cluster.gpuslice("top", "pods", "-o", "json", "--kubeconfig", kubeconfig).stdout)
+        assert shown["limited"]
+        assert {pod["name"]: pod["memoryMiB"]["used"] for pod in shown["pods"]} == {"mine": 300, "other": 700}
+
+        uid = cluster.pod("mine")["metadata"]["uid"]
+        asking = read_usage(cluster.api.kube, cluster.sandbox.install, pods=[uid])
+        report, why_unknown = cluster.plane.background.call(asking)
+        assert (list(report.pods), report.cards, why_unknown) == ([uid], {}, None)
+    finally:
+        with node.nvml.change() as cards:
+            cards[0].processes = {}
+        cluster.api.delete(pod_path(cluster.sandbox.install.namespace))
 
 
 def test_lasting_outside_use_is_taken_off_a_cards_room_and_given_back(node):

@@ -93,6 +93,12 @@ def assert_a_gpu_pod_runs_on_its_card(cluster, name):
     printed = wait_for(lambda: cluster.kubectl("logs", name).stdout, f"{name} to print")
     assert printed.split() == [cluster.wait_placed(name).containers["main"][0].uuid, "2048"]
 
+    def used():
+        pods = json.loads(cluster.gpuslice("top", "pods", "-o", "json").stdout)["pods"]
+        return next(pod["memoryMiB"]["used"] for pod in pods if pod["name"] == name)
+
+    wait_for(lambda: used() == 0, "`top` to hear from the plugin that it uses nothing")
+
 
 def our_pods(cluster):
     return {pod["metadata"]["uid"] for pod in cluster.pods(_NAMESPACE)}
