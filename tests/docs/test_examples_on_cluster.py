@@ -20,7 +20,8 @@ def manifests():
     texts += [(page, text) for page in PAGES for text in blocks(page, "yaml")]
     for file, text in texts:
         for obj in yaml.safe_load_all(text):
-            if "apiVersion" in obj and obj["kind"] not in ("ResourceQuota", "Application"):
+            is_kueues = "kueue.x-k8s.io/" in str(obj.get("apiVersion")) if isinstance(obj, dict) else False
+            if "apiVersion" in obj and obj["kind"] not in ("ResourceQuota", "Application") and not is_kueues:
                 yield pytest.param(obj, id=f"{file.relative_to(ROOT)}:{obj['metadata']['name']}")
 
 

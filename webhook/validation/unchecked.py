@@ -17,8 +17,8 @@ _IN_TEXT = "not checked, because it is inside a string; check the manifest that 
 _LATER = "not checked until its pods are created"
 _UNKNOWN_KIND = f"{_LATER}; add this kind to the setting admission.workloads"
 _UNKNOWN_FORM = f"{_LATER}, as it is not written as a container's limits, so no setting can have it checked"
-# Their amounts say what a node has.
-_INVENTORIES = (("scheduling.koordinator.sh", "Device"),)
+# Their amounts say what a node has, or how Kueue counts.
+_NOT_REQUESTS = (("scheduling.koordinator.sh", "Device"), ("config.kueue.x-k8s.io", "Configuration"))
 _NO_KIND = "not checked, because this document has no apiVersion and kind; check the manifests that are made from it"
 _NO_POD = "not checked, because these are not the annotations of a pod template"
 _NO_CONTAINER = "not checked, because gpuslice knows of no container here; it belongs in a container's resources.limits"
@@ -26,7 +26,7 @@ _NO_CONTAINER = "not checked, because gpuslice knows of no container here; it be
 
 def unchecked_object(document: Json, settings: Settings, *, has_kind: bool) -> list[Finding]:
     """Warns about the GPU requests in a document that admission does not read at all."""
-    if (str(document.get("apiVersion")).partition("/")[0], document.get("kind")) in _INVENTORIES:
+    if (str(document.get("apiVersion")).partition("/")[0], document.get("kind")) in _NOT_REQUESTS:
         return []
 
     def why(field: GpuField) -> str:
