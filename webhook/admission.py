@@ -2,6 +2,7 @@
 
 from gpuslice.core import names
 from gpuslice.core.errors import Finding
+from gpuslice.core.kueue import queue_of
 from gpuslice.core.pods import MIRROR, controller_of
 from gpuslice.core.rawjson import annotations_of, mapping
 from webhook.context import Context
@@ -10,6 +11,7 @@ from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
 from webhook.validation import allocation
+from webhook.validation.kueue import kueue_warnings
 from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
@@ -69,7 +71,10 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
     if problems := pod_shape_problems(review.object):
         return Outcome(problems)
     pod = _template_of(review)
+    pod.queue = queue_of(review.object)
     outcome, request = check_template(pod, review.namespace, context)
+    if pod.queue and request is not None:
+        outcome.warnings += kueue_warnings(review.object, pod, request, context)
     if may_concern_gpus(mapping(review.object, "metadata"), context.settings):
         outcome.warnings += unread_metadata(review.object, [Pods(pod, request is not None)], context.settings)
     outcome.problems += allocation.tampering(review, context.install) + _other_settings(review, context)

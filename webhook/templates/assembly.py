@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from gpuslice.core.field_path import Keys, MapKey, child, path_keys
-from gpuslice.core.rawjson import Json
+from gpuslice.core.kueue import queue_of
+from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.settings.admission import PodLocation
 from webhook.templates.field_paths import Found, find_all, spelled_out
 from webhook.templates.merging import merge, read_layer
@@ -15,6 +17,8 @@ from webhook.templates.template import MOST_CONTAINERS, PodTemplate
 # These bound the time that one template can take.
 _MOST_SOURCES = 64
 _MOST_MOVED_KEYS = 1000
+# Kueue does not read its label on these, only on what they make.
+_NEVER_QUEUED = ("CronJob", "DaemonSet", "ReplicaSet", "ReplicationController")
 
 
 def from_root(location: PodLocation, path: str) -> str:
@@ -33,9 +37,21 @@ def assemble(workload: Json, location: PodLocation, spec: Found) -> PodTemplate:
     assembly.inherit()
     assembly.apply_patches()
     template.replicas = assembly.count_pods()
+    template.queue = _queue(workload, path_keys(spec.path))
     if location.parameters:
         set_parameters_aside(template)
     return template
+
+
+def _queue(workload: Json, spec_keys: Keys) -> str:
+    """The first of Kueue's queues that is named on the way from the workload down to a pod spec."""
+    part: Any = workload
+    queue = "" if workload.get("kind") in _NEVER_QUEUED else queue_of(workload)
+    for key in spec_keys[:-1]:
+        # A path holds only the start of a very long key.
+        part = part[key] if isinstance(part, list) and isinstance(key, int) else mapping(part).get(str(key))
+        queue = queue or queue_of(part)
+    return queue
 
 
 @dataclass(slots=True)

@@ -34,6 +34,8 @@ class PodTemplate:
     not_considered: tuple[str, ...] = ()
     # How much was merged into `spec` from elsewhere, as a measure of the work that took.
     merged_bytes: int = 0
+    # The LocalQueue in which Kueue admits its pods.
+    queue: str = ""
 
     def path_of(self, container: Container, *keys: str | int) -> str:
         return child(self.spec_path, container.field, container.position, *keys)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jsonpatch
 
 from gpuslice.core.cluster_view import ClusterView, Preview, PreviewCard
-from gpuslice.core.errors import counted
+from gpuslice.core.errors import counted, quoted
 from gpuslice.core.older_views import completed
-from gpuslice.core.rawjson import Json
+from gpuslice.core.rawjson import Json, sequence
 from gpuslice.core.request.model import PodRequest
 from webhook.mutation.pod import node_name_as_affinity
 from webhook.templates.template import PodTemplate
@@ -40,9 +40,19 @@ def preview_rollouts(
     for (template, request), rollout in zip(requests[:MOST_TEMPLATES], rollouts, strict=False):
         # Kubernetes applies its own quotas to the dry run of a pod.
         room = NO_QUOTA if template.is_pod else quota_room(template, request, namespace, cluster)
-        found = forecast(_as_admitted(template.spec), request, rollout, cluster.in_namespace(namespace), room)
+        found = forecast(
+            _as_admitted(_as_dequeued(template, request, cluster)),
+            request,
+            rollout,
+            cluster.in_namespace(namespace),
+            room,
+        )
         prefix = f"{_PREFIX} of {template.spec_path}" if len(requests) > 1 else _PREFIX
         place = _place(found.first, rollout) if found.first else []
+        if template.queue and rollout.needed:
+            queue = quoted(template.queue)
+            lines.append(f"{prefix}: Kueue must first admit it to the queue {queue}; the rest holds if it did so now")
+            unweighed.append("the queue's quota and flavors")
         lines += [f"{prefix}: {line}" for line in (*found.lines, *place, *rollout.remarks)]
         forecasts.append(found)
         unweighed += [*found.not_considered, *rollout.not_considered]
@@ -62,6 +72,15 @@ def preview_rollouts(
         unweighed.append(f"templates after the first {MOST_TEMPLATES}")
     caveat = f"; not considered: {', '.join(dict.fromkeys(unweighed))}" if unweighed else ""
     return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"], forecasts
+
+
+def _as_dequeued(template: PodTemplate, request: PodRequest, cluster: ClusterView) -> Json:
+    """The pod spec, taking a queue's ResourceFlavor to add the tolerations without which no card could be used."""
+    taints = cluster.taints_in_the_way(template.spec, request) if template.queue else ()
+    added = [{"key": key, "operator": "Exists", "effect": effect} for key, effect in taints]
+    return (
+        {**template.spec, "tolerations": [*sequence(template.spec, "tolerations"), *added]} if added else template.spec
+    )
 
 
 def _as_admitted(spec: Json) -> Json:

@@ -19,6 +19,8 @@ def toleration_warnings(template: PodTemplate, request: PodRequest, cluster: Clu
 def _unless_added_later(template: PodTemplate) -> str:
     if template.partial:
         return UNLESS_MERGED
+    if template.queue:
+        return " (unless a ResourceFlavor of its queue adds that)"
     if template.spec.get("runtimeClassName") and not template.is_pod:
         return " (unless its RuntimeClass brings that)"
     return " (unless whatever lifts its scheduling gate adds that)" if template.spec.get("schedulingGates") else ""

@@ -22,6 +22,7 @@ from webhook.updates.rollouts import NO_POD_YET, ROOM_GIVEN_BACK, is_suspended, 
 from webhook.validation.deferred import excuse_deferred
 from webhook.validation.gpu_fields import mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
+from webhook.validation.kueue import kueue_warnings
 from webhook.validation.limits import missing_limits
 from webhook.validation.metadata import unread_metadata
 from webhook.validation.other_schedulers import Pods, unread_queue
@@ -128,6 +129,8 @@ def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context)
                 total.warnings += missing_limits(template, context.settings)
             continue
         requests.append((template, request))
+        if template.queue:
+            total.warnings += kueue_warnings(workload, template, request, context)
         if template.spec.get("nodeName"):
             total.warnings += template.located([node_name_warning(template.spec, template.spec_path)])
         if kind.group == "serving.kserve.io":

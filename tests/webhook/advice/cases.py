@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
+from gpuslice.core.kueue import QUEUE_LABEL
 from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.pods import MIRROR
 from gpuslice.core.settings.dialects import presets
@@ -368,6 +369,24 @@ def quotas():
     yield Case(manifest("batch/v1", "Job", suspended), quotas=[quota({cap: "8000"})])
 
 
+def queues():
+    queued = {QUEUE_LABEL: "research"}
+    counted_twice = {COUNT: 1, MEMORY: 2048}
+    for containers in (
+        [{MEMORY: "2Gi"}],
+        [{PERCENT: 25}],
+        [{"nvidia.com/gpucores": 100}],
+        [{MEMORY: 2048, "nvidia.com/gpucores": 100}],
+        [counted_twice, counted_twice],
+        [{COUNT: 2, MEMORY: 2048}, {MEMORY: 1024}],
+    ):
+        yield Case(pod_of(*containers, labels=queued))
+    yield Case(pod(2048, {names.MIG: "require"}, queued), MIG, [node("n", *instances("n", 9984))])
+    yield Case(pod(2048, {"kueue.x-k8s.io/podset-required-topology": "kubernetes.io/hostname"}, queued))
+    tainted = {**node("n", 16384), "spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}
+    yield Case(pod(2048, labels=queued), cluster=[tainted])
+
+
 def files():
     for obj in (
         {**deployment(1000), "kind": "Deploymet"},
@@ -384,7 +403,7 @@ def files():
 
 def groups():
     """The cases, by the name of their test."""
-    kinds = (sizes, annotations, pod_fields, copies, devices, servers, rollouts, quotas, files)
+    kinds = (sizes, annotations, pod_fields, copies, devices, servers, rollouts, quotas, queues, files)
     found = {each.__name__: [*each()] for each in kinds}
     for name, settings in installs():
         found[name] = [Case(obj, settings) for obj in (*naming_mistakes(settings), *amount_mistakes(settings))]
