@@ -12,6 +12,7 @@ from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.device_classes import check_device_classes
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.cli.doctor.enforcement import check_enforcement, what_nodes_enforce
+from gpuslice.cli.doctor.kueue import check_kueue
 from gpuslice.cli.doctor.lost_cards import check_lost_cards
 from gpuslice.cli.doctor.nodes import check_nodes
 from gpuslice.cli.doctor.old_systems import check_old_systems
@@ -40,7 +41,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "device plugin": [check_plugin],
     "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
     "quotas": [check_quotas],
-    "other systems": [check_old_systems],
+    "other systems": [check_old_systems, check_kueue],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}
 _FOR_TENANTS = (

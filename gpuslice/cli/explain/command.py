@@ -9,6 +9,7 @@ from allocator.preemption.eviction import list_budgets
 from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
+from gpuslice.cli.explain.kueue import held_pod, held_workload
 from gpuslice.cli.explain.placed import explain_placed, node_of
 from gpuslice.cli.explain.quotas import holders_named_in
 from gpuslice.cli.explain.rollouts import with_stall
@@ -72,12 +73,13 @@ def explain(
             refusals, pods = of_kind(kind, refusals, neighbours)
             if explanation := standing_refusal(name, refusals, pods, kind):
                 explanation.details += holders_named_in(explanation.details[0], neighbours)
+            explanation = await held_workload(kube, home, name, kind) or explanation
             found = None if explanation else pod_of_workload(name, pods)
         about = f"uid={found['metadata']['uid']}" if found else f"name={name}"
         of_the_pod = f"involvedObject.kind=Pod,involvedObject.{about}"
         events = await _events(kube, home, of_the_pod) if found or may_be_pod else []
         if found:
-            explanation = await _explain(kube, found, release)
+            explanation = await held_pod(kube, found) or await _explain(kube, found, release)
         elif explanation is None and events:
             explanation = Explanation("absent", "no longer exists")
         if explanation is None:
