@@ -97,7 +97,7 @@ class Scheduler:
             return _refusal(dict.fromkeys(nodes, f"node(s) cannot serve this request: {problems[0]}"))
         claim = self._take_back_hold(info)
         if uncovered := why_uncovered(info, self._ledger):
-            self._unschedulable.add(info, frozenset(), for_quota=True)
+            self._unschedulable.add(info, shared_set(frozenset(nodes)), for_quota=True)
             # Backs off, since a pod can outstay its grace period by a moment or for good.
             self._unschedulable.retry_in(info, min(max(1, time.time() - info.created), _LONGEST_RETRY_SECONDS))
             return _refusal(dict.fromkeys(nodes, f"node(s) would put the namespace over its GPU quota: {uncovered}"))

@@ -1,6 +1,7 @@
 """Keeps a quota on total-memory where Kubernetes' own count falls short.
 
 Kubernetes counts nothing for a pod that was created without the webhook, nor for one that outstays its grace period.
+And in a burst it can admit too many: its controller recounts from a cache that lacks the newest pods.
 """
 
 from allocator.state.info import PodInfo
@@ -17,17 +18,16 @@ def why_uncovered(pod: PodInfo, ledger: Ledger) -> str:
     for quota in ledger.quotas.native.get(pod.namespace, {}).values():
         if quota.charged is None or not quota.covers(pod.scope):
             continue
-        cap, counted = quota.charged
+        cap = quota.charged.cap
         if request.most_mib is None:
             return f"ResourceQuota {cap.quota} has not counted this pod, which never met the webhook; create it again"
         own = ledger.reservations.get(pod.uid)
         held = ledger.quotas.held_under(pod.namespace, cap) - (granted(own.pod.grants).memory_mib if own else 0)
-        # Pods that were admitted before the quota was lowered still run.
-        excess = held + request.most_mib - max(cap.hard, counted)
+        excess = held + request.most_mib - cap.hard
         if excess > 0 and excess > _held_on_lost_nodes(pod.namespace, cap, ledger):
             return (
                 f"ResourceQuota {cap.quota} allows {cap.hard} MiB, and this pod needs {request.most_mib} beside the "
-                f"{held} that the namespace holds, some in terminating or uncharged pods; end those, or raise the quota"
+                f"{held} that the namespace holds, counting terminating and uncharged pods; end some, or raise it"
             )
     return ""
 

@@ -10,6 +10,7 @@ from itertools import islice
 
 from allocator.binding.fencing import NudgeRefused, nudge
 from allocator.scheduling.placer import Placer, Unfinished
+from allocator.scheduling.uncharged import why_uncovered
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.kube.client import Kube
@@ -50,7 +51,9 @@ def now_fitting(waiters: Iterable[Waiter], ledger: Ledger, placer: Placer) -> It
         elif question in hopeless:
             continue
         try:
-            placement = placer.best(trial.within_quota(pod), waiter.nodes, trial)
+            placement = (
+                None if why_uncovered(pod, ledger) else placer.best(trial.within_quota(pod), waiter.nodes, trial)
+            )
         except Unfinished:
             yield waiter
             return

@@ -18,7 +18,7 @@ class Quotas:
         self.caps: dict[str, tuple[Cap, ...]] = {}
         # Called with a namespace when its caps may allow what they did not.
         self.on_freed: list[Callable[[str], None]] = []
-        # By namespace, then UID. Only previews read these, since Kubernetes enforces them.
+        # By namespace, then UID. Kubernetes enforces these when a pod is created.
         self.native: dict[str, dict[str, NativeQuota]] = {}
         self._native_namespaces: dict[str, str] = {}
         self._namespaces: dict[str, str] = {}
@@ -44,6 +44,9 @@ class Quotas:
         self._freed(namespace)
 
     def set_native(self, uid: str, namespace: str, quota: NativeQuota | None) -> None:
+        known = self.native.get(namespace, {}).get(uid)
+        if known and known.charged and not (quota and quota.charged and quota.charged.cap == known.charged.cap):
+            self._freed(namespace)
         if quota:
             self.native.setdefault(namespace, {})[uid], self._native_namespaces[uid] = quota, namespace
         elif self._native_namespaces.pop(uid, None) is not None:
@@ -68,7 +71,7 @@ class Quotas:
                     del totals[pod.scope]
                 if not totals:
                     del self._totals[pod.namespace]
-        if old and old.grants and old.namespace in self.caps:
+        if old and old.grants and self._has_quota(old.namespace):
             self._freed(old.namespace)
 
     def uses(self, namespace: str, more: Mapping[PodScope, Granted] | None = None) -> tuple[CapUse, ...]:
@@ -81,7 +84,10 @@ class Quotas:
 
     def covering(self, pod: PodInfo) -> Hashable:
         """A key that is equal for pods which the same caps cover."""
-        return (pod.namespace, pod.scope) if pod.namespace in self.caps else None
+        return (pod.namespace, pod.scope) if self._has_quota(pod.namespace) else None
+
+    def _has_quota(self, namespace: str) -> bool:
+        return namespace in self.caps or namespace in self.native
 
     def _freed(self, namespace: str) -> None:
         for listener in self.on_freed:

@@ -20,6 +20,7 @@ from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.reservation import Stage
 from gpuslice.core.allocation import Grant
 from gpuslice.core.cluster_view import Turnover
+from gpuslice.core.names import TOTAL_MEMORY
 from gpuslice.core.quota import Granted
 from tests.builders import CORES, COUNT, MEMORY, PERCENT, bound, info_of, instances, ledger_of, node, pod, tenant
 
@@ -141,12 +142,18 @@ def test_room_is_blamed_where_the_cap_is_not_what_stops_the_pod():
     assert max(bench.waiting.seconds_without_room()) < 3600
 
 
-def test_a_pod_that_a_native_quota_holds_back_does_not_wait_for_room():
-    bench = Bench(node("a", 40000))
-    bench.quota({"requests.gpuslice.io/total-memory": "1Gi"})
-    assert "never met the webhook" in bench.place(pod("p", 1))
-    bench.quota({"requests.gpuslice.io/total-memory": "1Gi", MEMORY_CAP: 9})
-    assert (list(bench.waiting.waiters), bench.waiting.seconds_without_room(), bench.woken()) == (["uid-p"], [], [])
+@pytest.mark.parametrize("freed_by", ["an end", "a raise"])
+def test_a_pod_that_a_native_quota_holds_back_waits_for_quota_and_is_woken(freed_by):
+    bench, key = Bench(node("a", 40000), node("far", 40000), tenant("x", "far-0", 1024)), f"requests.{TOTAL_MEMORY}"
+    bench.quota({key: "1Gi"})
+    assert not bench.scheduler.filter(pod("p", {MEMORY: 1024, TOTAL_MEMORY: "1Gi"}), ["a"], "term").feasible
+    bench.quota({key: "2047Mi"})
+    assert (bench.waiting.seconds_without_room(), bench.woken()) == ([], [])
+    if freed_by == "an end":
+        bench.ledger.forget_pod("uid-x")
+    else:
+        bench.quota({key: "2Gi"})
+    assert bench.woken() == ["p"]
 
 
 def test_a_scoped_cap_counts_and_stops_only_its_own_pods():

@@ -49,9 +49,9 @@ def test_a_terminating_pod_on_a_lost_node_does_not_hold_up_its_replacement(holde
     assert bool(why_uncovered(charged(6000, ledger), ledger)) == waits
 
 
-def test_a_pod_that_was_admitted_before_the_quota_was_lowered_is_placed():
-    ledger = under_quota(node("a", 16000), tenant("x", "a-0", 6000), hard=1000, used=12000)
-    assert why_uncovered(charged(6000, ledger), ledger) == ""
+def test_a_pod_that_kubernetes_admitted_past_the_quota_waits():
+    ledger = under_quota(node("a", 16000), tenant("x", "a-0", 8000), hard=8000, used=9000)
+    assert "allows 8000 MiB, and this pod needs 1000 beside the 8000" in why_uncovered(charged(1000, ledger), ledger)
 
 
 def test_a_pod_is_not_counted_against_itself():
