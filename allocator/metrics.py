@@ -87,12 +87,14 @@ def namespace_metrics(ledger: Ledger, *, current: bool) -> Iterator[bytes]:
     description = "Cards granted to a namespace. A share counts as its part of the memory or cores, whichever is more."
     yield from _gauge("gpuslice_namespace_gpus_granted", description, ("namespace", "model"), gpus.items())
 
-    caps = list(ledger.quotas.caps.items())
+    caps = {namespace: list(each) for namespace, each in ledger.quotas.caps.items()}
+    for namespace, native in ledger.quotas.native.items():
+        caps.setdefault(namespace, []).extend(quota.charged.cap for quota in native.values() if quota.charged)
     for capped, (unit, of_grants, of_cap) in _NAMESPACE_GAUGES.items():
         held = (((namespace,), total.of(capped) * unit) for namespace, total in totals.items())
         yield from _gauge(of_grants, f"The {capped} granted to a namespace, over all cards.", ("namespace",), held)
         # A cap with scopes covers only some of the pods, so it is no limit for the total.
-        hard = ((namespace, [c.hard for c in each if c.capped == capped and not c.scopes]) for namespace, each in caps)
+        hard = ((name, [c.hard for c in each if c.capped == capped and not c.scopes]) for name, each in caps.items())
         lowest = (((namespace,), min(amounts) * unit) for namespace, amounts in hard if amounts)
         yield from _gauge(of_cap, f"The lowest cap on a namespace's {capped}.", ("namespace",), lowest)
 

@@ -128,6 +128,10 @@ def test_the_lowest_cap_that_covers_every_pod_is_the_quota():
         "namespace_cores_quota": {"ml": 150},
     }
 
+    for namespace in ("ml", "web"):
+        ledger.observe_quota(inside(namespace, quota(namespace, {"requests.gpuslice.io/total-memory": "2Gi"})))
+    assert exported(ledger)["namespace_memory_quota_bytes"] == {"ml": 2048 * MIB, "web": 2048 * MIB}
+
 
 def test_a_replica_that_is_not_current_reports_no_namespace():
     ledger = ledger_of(node("a", 16000), tenant("p", "a-0", 4000))

@@ -25,12 +25,13 @@ TARGET_LABELS = {"instance", "node"}
 
 @pytest.fixture(scope="module")
 def families(installed):
-    """The metric families of a real `serve` that has placed a pod, and those of the plugin's collectors."""
+    """The metric families of a real `serve` that has placed a pod and held one back, and those of the plugin's collectors."""
     hard = {"limits.nvidia.com/gpumem": "2048", "limits.nvidia.com/gpucores": "100"}
     installed.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
     installed.create(gpu_pod("tenant", 1024))
     installed.wait_placed("tenant")
-    for gauge in ("gpuslice_namespace_gpus_granted", "gpuslice_namespace_cores_quota"):
+    installed.create(gpu_pod("over-quota", 2048))
+    for gauge in ("gpuslice_namespace_gpus_granted", "gpuslice_namespace_cores_quota", "gpuslice_over_quota_pods"):
         wait_for(partial(metric, installed.sandbox.replicas[0], gauge), gauge)
     url = f"{installed.sandbox.replicas[0].status_url}/metrics"
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
