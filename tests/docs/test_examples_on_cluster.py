@@ -12,6 +12,7 @@ from tests.docs.pages import NODES, PAGES, ROOT, blocks
 from webhook.templates.kinds import templates_in, workload_kind
 
 NAMESPACE = "restricted-examples"
+WITHOUT_PODS = ("Application", "Namespace", "ResourceQuota", "RoleBinding")
 
 
 def manifests():
@@ -21,7 +22,7 @@ def manifests():
     for file, text in texts:
         for obj in yaml.safe_load_all(text):
             is_kueues = "kueue.x-k8s.io/" in str(obj.get("apiVersion")) if isinstance(obj, dict) else False
-            if "apiVersion" in obj and obj["kind"] not in ("ResourceQuota", "Application") and not is_kueues:
+            if "apiVersion" in obj and obj["kind"] not in WITHOUT_PODS and not is_kueues:
                 yield pytest.param(obj, id=f"{file.relative_to(ROOT)}:{obj['metadata']['name']}")
 
 
