@@ -25,7 +25,7 @@ TARGET_LABELS = {"instance", "node"}
 
 @pytest.fixture(scope="module")
 def families(installed):
-    """The metric families of a real `serve` that has placed a pod and held one back, and those of the plugin's collectors."""
+    """The metric families of a real `serve` that has placed a pod and held one back, and the plugin's."""
     hard = {"limits.nvidia.com/gpumem": "2048", "limits.nvidia.com/gpucores": "100"}
     installed.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
     installed.create(gpu_pod("tenant", 1024))
