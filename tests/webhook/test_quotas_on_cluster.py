@@ -51,7 +51,7 @@ def test_kubernetes_counts_each_key_as_the_warnings_say(cluster):
     assert used(cluster, "scoped") == {CHARGED: 0}
 
 
-def test_a_wrong_key_is_warned_of_at_every_change_and_bookkeeping_calls_no_hook(cluster):
+def test_a_wrong_key_is_warned_of_at_every_change_by_a_hook_that_fails_open_and_leaves_out_the_status(cluster):
     assert f"replace it with `{CAP}: 3000`" in applied(cluster, quota({f"requests.{MEMORY}": "3000"}))
     assert f"replace it with `{CAP}: 4000`" in applied(cluster, quota({MEMORY: "4000"}))
     assert applied(cluster, quota({CAP: "4000", "pods": "9"})) == ""
