@@ -59,6 +59,7 @@ class Meter:
             for grant in grants
         }
         metrics.show_only(metrics.CORES, {(uuid,): card.cores for uuid, card in self.history.cards.items()})
+        metrics.show_only(metrics.CONTAINER_USED, {labels: share.memory_bytes for labels, share in shares.items()})
         metrics.show_only(metrics.CONTAINER_CORES, {labels: share.cores for labels, share in shares.items()})
         metrics.show_only(metrics.CONTAINER_CORES_GRANTED, {labels: granted.get(labels, 0) for labels in shares})
         self._compute_seconds.follow(

@@ -57,12 +57,11 @@ class Reporter:
         self._unhealthy = {card.uuid for card in inventory.cards if not card.healthy}
 
     def usage(self, inventory: Inventory, survey: NodeProbe, pods: Collection[Pod]) -> Usage:
-        """Reports the containers' memory use, and returns it."""
+        """Reports the containers' grants and overuse of memory, and returns their use."""
         offered = {card.uuid for card in inventory.cards}
         readings = (reading for reading in survey.readings.values() if reading.uuid in offered)
         usage = measure({r.uuid: r.processes for r in readings if r.processes is not None}, pods)
         uses = {(use.pod.namespace, use.pod.name, use.container, use.uuid): use for use in usage.containers}
-        metrics.show_only(metrics.CONTAINER_USED, {labels: use.used_bytes for labels, use in uses.items()})
         metrics.show_only(metrics.CONTAINER_GRANTED, {labels: use.granted_bytes for labels, use in uses.items()})
         metrics.show_only(metrics.OUTSIDE, {(uuid,): sum(found.values()) for uuid, found in usage.outside.items()})
 

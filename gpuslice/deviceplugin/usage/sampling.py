@@ -1,6 +1,7 @@
 """Reads who has computed on each card, often enough that the driver's short buffer of samples loses nothing."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -71,7 +72,9 @@ class CardSampler:
         self._utilization = Utilization(uuid)
         self._ended = time.monotonic()
         # These are on the samples' clock, which is the wall's.
-        self._read_at = self._seen = self._explained_at = time.time()
+        self._read_at = self._seen = time.time()
+        # When samples last came, and when the card was first found busy with none to explain it.
+        self._sampled_at, self._unexplained_at = -math.inf, math.inf
         self._problem = ""
 
     def read(self) -> Span:
@@ -83,16 +86,16 @@ class CardSampler:
             samples, problem = [], str(error)
         now, end = time.time(), time.monotonic()
         seconds = end - self._ended
-        if samples or not percent:
-            self._explained_at = now
+        unexplained = self._is_unexplained(bool(percent), bool(samples), end)
         if not problem and not 0 <= now - self._read_at <= LONGEST_GAP_SECONDS:
             problem = "a read came late, or the clock was set"
-        elif not problem and now - self._explained_at > STALE_SECONDS:
-            problem = "it is busy and NVML names no process; the plugin needs the host's process IDs"
+        elif not problem and unexplained:
+            problem = "it was busy and NVML named no process; check that the plugin has the host's process IDs"
         self._read_at, self._ended = now, end
         if problem and problem != self._problem:
             log.warning("the compute use of containers on card %s is unknown: %s", self._uuid, problem)
-        self._problem = problem
+        if problem or samples:
+            self._problem = problem
         by_rate = None if percent is None else seconds * percent / 100
         if problem:
             self._seen = now
@@ -107,6 +110,17 @@ class CardSampler:
 
     def close(self) -> None:
         self._utilization.close()
+
+    def _is_unexplained(self, busy: bool, sampled: bool, now: float) -> bool:
+        """Whether the card has been busy, however briefly, with no sample shortly before or after."""
+        if sampled:
+            self._sampled_at, self._unexplained_at = now, math.inf
+        elif busy and now - self._sampled_at > STALE_SECONDS:
+            self._unexplained_at = min(self._unexplained_at, now)
+        overdue = now - self._unexplained_at > STALE_SECONDS
+        if overdue and not busy:
+            self._unexplained_at = math.inf
+        return overdue
 
 
 class Samplers:

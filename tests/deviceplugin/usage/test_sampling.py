@@ -7,13 +7,18 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from prometheus_client import REGISTRY
 
 from gpuslice.core.quantity import MIB
+from gpuslice.core.settings.plugin import IdleSettings, OveruseSettings
 from gpuslice.deviceplugin.devices.nvml import CardProbe
+from gpuslice.deviceplugin.devices.probe import NodeProbe
 from gpuslice.deviceplugin.usage import sampling
-from gpuslice.deviceplugin.usage.meter import lists_processes
+from gpuslice.deviceplugin.usage.meter import Meter, lists_processes
+from gpuslice.deviceplugin.usage.reporter import Reporter
 from gpuslice.deviceplugin.usage.sampling import UNTRACED, CardSampler, Samplers, Tracer
 from tests.cluster import wait_for
+from tests.deviceplugin.builders import pod
 
 CGROUPS = {1: "a", 2: "a", 3: "b", 4: UNTRACED}
 
@@ -95,8 +100,22 @@ def test_without_samples_only_the_cards_own_use_is_known(driver, read, error, ca
 
 def test_a_card_that_stays_busy_with_no_samples_is_unknown(driver, read):
     driver.rate = 90
-    assert [read({}).work for _ in range(4)] == [{}, {}, None, None]
+    assert [read({}).work for _ in range(5)] == [{}, {}, {}, None, None]
     assert read({1: 90}).work.keys() == {"a"}
+
+
+def test_brief_work_that_no_sample_explains_is_unknown_each_time_and_logged_once(driver, read, caplog):
+    blind = []
+    for second in range(20):
+        driver.rate = 60 if second % 10 == 0 else 0
+        blind += [second] * (read({}).work is None)
+    assert (blind, len(caplog.records)) == ([3, 13], 1)
+
+
+def test_the_cards_rate_may_come_before_its_samples_and_outlast_them(driver, read):
+    for rate, percents in [(60, {}), (60, {1: 60}), (60, {}), *[(0, {})] * 5]:
+        driver.rate = rate
+        assert read(percents).work is not None
 
 
 def test_a_late_read_may_have_lost_samples(read):
@@ -156,3 +175,18 @@ def test_the_work_of_an_mps_server_could_be_anyones(tmp_path):
 )
 def test_memory_in_use_with_no_process_to_show_for_it_means_that_they_are_hidden(fields, listed):
     assert lists_processes(CardProbe("GPU-a", "model", **fields), traced={1}) == listed
+
+
+def test_hidden_processes_leave_no_series_of_zero():
+    tenant, meter = pod("lab", {"main": [("GPU-a", 1000, 0)]}), Meter(IdleSettings())
+    inventory = SimpleNamespace(cards=[SimpleNamespace(uuid="GPU-a")])
+    labels = {"namespace": "default", "pod": "lab", "container": "main", "uuid": "GPU-a"}
+    reporter = Reporter(None, None, OveruseSettings())
+    meter.stop()
+
+    def shown(used_mib):
+        survey = NodeProbe({0: CardProbe("GPU-a", "model", used_bytes=used_mib * MIB)})
+        meter.update(inventory, survey, reporter.usage(inventory, survey, [tenant]).containers, [tenant])
+        return [REGISTRY.get_sample_value(f"gpuslice_container_memory_{x}_bytes", labels) for x in ("used", "granted")]
+
+    assert [shown(3), shown(900)] == [[0, 1000 * MIB], [None, 1000 * MIB]]
