@@ -37,6 +37,8 @@ class ShareUsage(_Part):
     peak_memory_bytes: NonNegativeInt | None = None
     cores: _Cores | None = None
     peak_cores: _Cores | None = None
+    # Allocations that the limiter has refused it, by its own count.
+    refusals: NonNegativeInt | None = None
 
 
 class PodUsage(_Part):

@@ -89,7 +89,7 @@ class Plugin:
         return None if self._announced else "the node's inventory is not written yet"
 
     def usage(self) -> UsageReport:
-        return self._meter.history.report()
+        return self._meter.history.report(self._enforcer.refusals())
 
     async def run(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set and the node has drained. Sets `stop` itself if the driver changes."""

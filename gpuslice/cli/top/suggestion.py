@@ -44,6 +44,8 @@ class _Peak(NamedTuple):
 
     memory_mib: int
     cores: float | None
+    # Whether the limiter has refused it memory, in which case it wanted more than the peak.
+    refused: bool
 
 
 def suggest(
@@ -97,7 +99,8 @@ def _peak(uses: list[ShareUsage | None]) -> _Peak | None:
     cores = [use.peak_cores for use in uses if use and use.peak_cores is not None]
     if len(memory) < len(uses):
         return None
-    return _Peak(math.ceil(max(memory) / MIB), max(cores) if len(cores) == len(uses) else None)
+    refused = any(use and use.refusals for use in uses)
+    return _Peak(math.ceil(max(memory) / MIB), max(cores) if len(cores) == len(uses) else None, refused)
 
 
 def _why_none(
@@ -132,6 +135,8 @@ def _amounts(
         if (memory := min(enough, most // unit * unit)) < peak.memory_mib:
             return None, None, "its card or its namespace's quota could not grant as much as it has used"
         return memory, None, "" if memory == enough else "add headroom if its card and its namespace's quota have more"
+    if peak.refused:
+        return None, None, "it has been refused memory past its share, and may need more"
     if _has_crashed(pod, asked.name):
         return None, None, "it has failed and restarted, perhaps for want of memory"
     if share.exclusive and not cores:

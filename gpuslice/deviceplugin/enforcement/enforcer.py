@@ -112,6 +112,14 @@ class Enforcer:
         finally:
             self._watcher.stop()
 
+    def refusals(self) -> dict[tuple[str, str, str], int | None]:
+        """How many allocations were refused, by pod UID, container and card UUID. None is unknown."""
+        return {
+            (*holder, uuid): watched.refusals.get(uuid)
+            for holder, watched in self._watched.items()
+            for uuid in watched.limits.memory_bytes
+        }
+
     def _follow(self, saved: dict[Holder, Limits | None], survey: NodeProbe) -> None:
         """Picks up the folders of an earlier plugin, and exchanges news with the watcher's threads."""
         for holder, limits in saved.items():
@@ -125,12 +133,7 @@ class Enforcer:
             for holder, watched in self._watched.items():
                 watched.listed = frozenset(listed_pids.get(holder, ()))
         self._refusals.follow(
-            {
-                (pods[uid].namespace, pods[uid].name, container, uuid): watched.refusals.get(uuid)
-                for (uid, container), watched in self._watched.items()
-                if uid in pods
-                for uuid in watched.limits.memory_bytes
-            }
+            {(*pods[uid].key, name, uuid): count for (uid, name, uuid), count in self.refusals().items() if uid in pods}
         )
         if survey.problem:
             # A driver that is loaded again has forgotten its limits.

@@ -18,6 +18,9 @@ AVERAGE_SECONDS = 10.0
 # The driver samples as seldom as once a second.
 _SHORTEST_AVERAGE_SECONDS = 2.0
 
+# By pod UID, container and card UUID.
+_Refusals = Mapping[tuple[str, str, str], int | None]
+
 
 class CardReading(NamedTuple):
     """What one probe, and the sampling since the one before, found on a card."""
@@ -101,8 +104,8 @@ class History:
         for tenant in self.tenants.values():
             self._settle(tenant, cards)
 
-    def report(self) -> UsageReport:
-        pods = {uid: self._usage_of(tenant) for uid, tenant in self.tenants.items() if tenant.shares}
+    def report(self, refusals: _Refusals) -> UsageReport:
+        pods = {uid: self._usage_of(tenant, refusals) for uid, tenant in self.tenants.items() if tenant.shares}
         return UsageReport(cards=self.cards, pods=pods)
 
     def _take_pod(self, pod: Pod, cards: Collection[str]) -> None:
@@ -176,7 +179,7 @@ class History:
         else:
             tenant.worked_at, tenant.idle = self._now, None
 
-    def _usage_of(self, tenant: Tenant) -> PodUsage:
+    def _usage_of(self, tenant: Tenant, refusals: _Refusals) -> PodUsage:
         containers: dict[str, dict[str, ShareUsage]] = {}
         for (container, uuid), share in tenant.shares.items():
             containers.setdefault(container, {})[uuid] = ShareUsage(
@@ -184,6 +187,7 @@ class History:
                 peak_memory_bytes=share.peak_memory_bytes,
                 cores=share.cores,
                 peak_cores=share.peak_cores,
+                refusals=refusals.get((tenant.pod.uid, container, uuid)),
             )
         return PodUsage(
             containers=containers,

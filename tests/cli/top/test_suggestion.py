@@ -57,6 +57,7 @@ def test_a_suggestion_has_headroom_and_the_pods_own_names_and_units(written, use
         (8192, share(0, None), {}, "not been seen to compute"),
         (8192, share(400, 0), {}, "not been seen to compute"),
         ({MEMORY: 8192, CORES: 30}, share(8100, 30), {}, "holds it down"),
+        (8192, share(2000, 40).model_copy(update={"refusals": 1}), {}, "refused memory"),
         # As JAX does with any share.
         (8192, share(6144, 40), {}, "about right"),
         ({COUNT: 1}, share(2000, 95), {}, "whole card's cores"),

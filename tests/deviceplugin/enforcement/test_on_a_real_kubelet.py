@@ -115,6 +115,8 @@ def test_two_containers_on_one_card_are_each_refused_at_their_share(node, host_p
         expected = {"memory_used_bytes": used * MIB, "allocations_refused_total": racers.RACERS}
         for metric, value in expected.items():
             wait_for(lambda: node.metric(f"gpuslice_container_{metric}", pod=name) == value, f"{metric} of {name}")  # noqa: B023
+        (reported,) = node.usage().pods[node.cluster.pod(name)["metadata"]["uid"]].containers["main"].values()
+        assert reported.refusals == racers.RACERS
         assert not [event for event in node.cluster.events(name) if event["reason"].startswith("Gpu")]
 
 

@@ -38,7 +38,7 @@ class Node:
             self.history.update(cards, uses, self.pods, self.now)
 
     def of(self, which):
-        return UsageReport.decode(self.history.report().encode()).pods[which.uid]
+        return UsageReport.decode(self.history.report({}).encode()).pods[which.uid]
 
     def share(self, which, uuid="GPU-a"):
         return self.of(which).containers["main"][uuid]
