@@ -24,6 +24,8 @@ POLICY = PREFIX + "policy"
 MIG = PREFIX + "mig"
 # The label by which a namespace asks that its idle pods be evicted.
 EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
+# Beside it, the one that includes the pods that have a controller.
+EVICT_IDLE_CONTROLLED = PREFIX + "evict-idle-controlled"
 # The label on a pod of `gpuslice verify`.
 VERIFY = PREFIX + "verify"
 # The label on a sandbox's node that runs no container.

@@ -52,7 +52,7 @@ class Plugin:
         self._publisher = Publisher(kube, node_name)
         self._reporter = Reporter(kube, lambda: self._publisher.subject, settings.plugin.overuse)
         self._meter = Meter(settings.plugin.idle)
-        self._reclaimer = Reclaimer(kube, settings.plugin.idle)
+        self._reclaimer = Reclaimer(kube, settings)
         self._tracker = CardTracker(settings.plugin)
         self._outside_use = OutsideUse(settings)
         self._slices = ResourceSlices(kube, node_name)

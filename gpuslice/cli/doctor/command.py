@@ -12,6 +12,7 @@ from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.device_classes import check_device_classes
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.cli.doctor.enforcement import check_enforcement, what_nodes_enforce
+from gpuslice.cli.doctor.idle import check_idle_labels
 from gpuslice.cli.doctor.kueue import check_kueue
 from gpuslice.cli.doctor.lost_cards import check_lost_cards
 from gpuslice.cli.doctor.nodes import check_nodes
@@ -38,7 +39,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "permissions": [check_permissions],
     "scheduler": [check_scheduler, check_device_classes],
     "webhook": [check_admission],
-    "device plugin": [check_plugin],
+    "device plugin": [check_plugin, check_idle_labels],
     "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
     "quotas": [check_quotas],
     "other systems": [check_old_systems, check_kueue],

@@ -1,16 +1,13 @@
 """Decides when an idle pod gets an Event, what that says, and when it is evicted. Times are seconds of idleness."""
 
-import re
 from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuslice.core import names
-from gpuslice.core.errors import listed, quoted
+from gpuslice.core.errors import listed
+from gpuslice.core.idle_policy import UNIT_SECONDS, IdlePolicy
 from gpuslice.core.settings.plugin import IdleSettings
 from gpuslice.deviceplugin.pods import Pod
-
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_DURATION = re.compile("".join(f"(?:([0-9]{{1,6}}){unit})?" for unit in _UNITS))
 
 
 class Terms(NamedTuple):
@@ -37,18 +34,13 @@ class Step(Enum):
     EVICT = auto()
 
 
-def terms_for(pod: Pod, asked: str | None, settings: IdleSettings) -> Terms:
-    """`asked` is the namespace's value for EVICT_IDLE_AFTER."""
-    if asked is None:
-        return Terms()
-    label = f"{names.EVICT_IDLE_AFTER} on namespace {pod.namespace}"
-    if not (seconds := parse_duration(asked)):
-        return Terms(None, f"{label} is {quoted(asked)}, which is no length of time; write one such as 90m, 8h or 2d")
-    if not settings.evict:
-        return Terms(None, f"{label} takes effect only with the setting plugin.idle.evict")
-    if pod.controller:
-        return Terms(None, f"its {pod.controller} would replace it, which frees nothing")
-    return Terms(seconds)
+def terms_for(pod: Pod, policy: IdlePolicy) -> Terms:
+    if policy.problem:
+        return Terms(None, f"{policy.problem}; {policy.fix}")
+    if policy.evict_after and pod.controller and not policy.controlled:
+        lacking = f"namespace {pod.namespace} lacks the label {names.EVICT_IDLE_CONTROLLED}=true"
+        return Terms(None, f"its {pod.controller} may replace it, and {lacking}")
+    return Terms(policy.evict_after)
 
 
 def first_look(settings: IdleSettings) -> float:
@@ -89,15 +81,10 @@ def warning(pod: Pod, told: Told) -> str:
     return f"{text}. It is not evicted: {told.terms.obstacle}" if told.terms.obstacle else text
 
 
-def parse_duration(text: str) -> int | None:
-    found = _DURATION.fullmatch(text)
-    return sum(int(n or 0) * unit for n, unit in zip(found.groups(), _UNITS.values(), strict=True)) if found else None
-
-
 def format_duration(seconds: float) -> str:
     """Such as 1h30m. Seconds are shown only below ten minutes."""
     left, parts = round(seconds) if seconds < 600 else round(seconds / 60) * 60, []
-    for name, unit in _UNITS.items():
+    for name, unit in UNIT_SECONDS.items():
         count, left = divmod(left, unit)
         parts += [f"{count}{name}"] * bool(count)
     return "".join(parts) or "0s"

@@ -7,15 +7,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpuslice.core import names
-from gpuslice.core.rawjson import annotations_of, mapping
-from gpuslice.core.settings.plugin import IdleSettings
+from gpuslice.core.idle_policy import IdlePolicy, idle_policy
+from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin import metrics
 from gpuslice.deviceplugin.pods import COMPONENT, Pod, evict
 from gpuslice.deviceplugin.usage.history import Idle
 from gpuslice.deviceplugin.usage.idle import (
     Step,
-    Terms,
     Told,
     describe_idle,
     first_look,
@@ -48,14 +46,15 @@ class _Stretch:
 class Reclaimer:
     """Works in the background, one request at a time. It asks the API server nothing while no pod is idle."""
 
-    def __init__(self, kube: Kube, settings: IdleSettings) -> None:
+    def __init__(self, kube: Kube, settings: Settings) -> None:
         self._kube = kube
-        self._settings = settings
+        self._install_settings = settings
+        self._settings = settings.plugin.idle
         # By pod UID and the time at which the stretch began.
         self._idle: dict[tuple[str, float], Idle] = {}
         self._stretches: dict[tuple[str, float], _Stretch] = {}
-        # By name: when it was read, and its value or the refusal to show it.
-        self._namespaces: dict[str, tuple[float, str | Refused | None]] = {}
+        # By name: when it was read, and what it asks for.
+        self._namespaces: dict[str, tuple[float, IdlePolicy]] = {}
         self._measured_at = -math.inf
         self._measured = asyncio.Event()
 
@@ -89,10 +88,11 @@ class Reclaimer:
         for oldest in (self._settings.grace_seconds if self._settings.evict else math.inf, 1.0):
             if key not in self._idle:
                 return
-            terms = await self._terms(self._idle[key].pod, oldest)
+            policy = await self._policy(self._idle[key].pod.namespace, oldest)
             # The pod may have worked during the wait.
             if not (idle := self._idle.get(key)) or time.monotonic() - self._measured_at > LONGEST_GAP_SECONDS:
                 return
+            terms = terms_for(idle.pod, policy)
             if (step := next_step(idle.seconds, terms, stretch.told, self._settings)) is Step.WAIT:
                 return
         assert idle
@@ -106,23 +106,19 @@ class Reclaimer:
         else:
             self._put_off(stretch)
 
-    async def _terms(self, pod: Pod, oldest: float) -> Terms:
-        name = pod.namespace
+    async def _policy(self, name: str, oldest: float) -> IdlePolicy:
         if name not in self._namespaces or time.monotonic() - self._namespaces[name][0] > oldest:
-            self._namespaces[name] = (time.monotonic(), await self._read_namespace(name))
-        if isinstance(asked := self._namespaces[name][1], Refused):
-            fix = "give it `get` on namespaces, as the chart does"
-            return Terms(None, f"the device plugin may not read namespace {name}; {fix}")
-        return terms_for(pod, asked, self._settings)
+            self._namespaces[name] = (time.monotonic(), await self._read_policy(name))
+        return self._namespaces[name][1]
 
-    async def _read_namespace(self, name: str) -> str | Refused | None:
+    async def _read_policy(self, name: str) -> IdlePolicy:
         try:
-            namespace = await self._kube.get(object_path("v1", "namespaces", name))
+            return idle_policy(await self._kube.get(object_path("v1", "namespaces", name)), self._install_settings)
         except Refused as refusal:
             if refusal.status != 403:
                 raise
-            return refusal
-        return {**annotations_of(namespace), **mapping(namespace, "metadata", "labels")}.get(names.EVICT_IDLE_AFTER)
+            fix = "give it `get` on namespaces, as the chart does"
+            return IdlePolicy(problem=f"the device plugin may not read namespace {name}", fix=fix)
 
     async def _evict(self, idle: Idle, stretch: _Stretch) -> None:
         self._put_off(stretch)

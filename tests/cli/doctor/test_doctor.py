@@ -111,7 +111,8 @@ def test_every_code_is_tested_and_explained_in_the_docs():
     codes = set(re.findall(r'(?:Diagnosis\(\s*|code = |code = .* else )"([a-z-]+)"', source))
     codes |= set(re.findall(r'code = "([a-z-]+)"', source))
     root = Path(__file__).parents[3]
-    tests = Path(__file__).read_text() + (root / "tests/webhook/test_dra_on_cluster.py").read_text()
+    files = (__file__, "tests/webhook/test_dra_on_cluster.py", "tests/cli/test_kueue_on_cluster.py")
+    tests = "".join((root / file).read_text() for file in files)
     docs = (root / "docs/troubleshooting.md").read_text()
     assert len(codes) > 20
     assert [code for code in codes if f'"{code}"' not in tests or f"`{code}`" not in docs] == []
@@ -166,6 +167,16 @@ def test_a_quota_that_caps_nothing_and_one_that_is_exceeded(changes):
     assert "default/gpu, at spec.hard[nvidia.com/gpucores]" in found["quota-key"]["problem"]
     assert "replace it with `limits.nvidia.com/gpucores: 200`" in found["quota-key"]["fix"]
     assert "hold 4096 MiB" in found["quota-exceeded"]["problem"] and "1096 MiB" in found["quota-exceeded"]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("value", "problem", "fix"), [("8", "no length of time", "such as 90m"), ("8h", "plugin.idle.evict", "Set that")]
+)
+def test_a_namespace_that_asks_for_idle_evictions_to_no_effect(changes, value, problem, fix):
+    label = {names.EVICT_IDLE_AFTER: value}
+    changes.edit("/api/v1/namespaces/default", lambda namespace: namespace["metadata"]["labels"].update(label))
+    found = finding(changes, "idle-label", problem)
+    assert "in namespace default:" in found["problem"] and fix in found["fix"]
 
 
 def test_gpu_nodes_without_the_plugins_label(changes):

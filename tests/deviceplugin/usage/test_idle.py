@@ -4,20 +4,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.idle_policy import idle_policy, parse_duration
 from gpuslice.core.settings.install import settings_from
-from gpuslice.deviceplugin.usage.idle import Step, first_look, next_step, parse_duration, telling, terms_for, warning
+from gpuslice.deviceplugin.usage.idle import Step, first_look, next_step, telling, terms_for, warning
 from tests.deviceplugin.builders import pod
 
 POD = pod("lab", {"main": [("GPU-a", 4096, 30)]})
 HOLDS = "the pod holds 4096 MiB and 30 cores of card GPU-a, and has not computed for"
 
 
-def story(asked=lambda minute: None, minutes=600, tenant=POD, **idle):
+def story(asked=lambda minute: None, minutes=600, tenant=POD, controlled=None, **idle):
     """What happens to a pod that stays idle, by the minute."""
-    settings, told, happened = settings_from({"plugin": {"idle": idle}}).plugin.idle, None, {}
+    install = settings_from({"plugin": {"idle": idle}})
+    settings, told, happened = install.plugin.idle, None, {}
     for minute in range(round(first_look(settings) / 60), minutes):
-        terms = terms_for(tenant, asked(minute), settings)
+        labels = {names.EVICT_IDLE_AFTER: asked(minute), names.EVICT_IDLE_CONTROLLED: controlled}
+        namespace = {"metadata": {"labels": {name: value for name, value in labels.items() if value is not None}}}
+        terms = terms_for(tenant, idle_policy(namespace, install))
         step = next_step(60 * minute, terms, told, settings)
         if step is Step.EVICT:
             return happened | {minute: "evicted"}
@@ -53,17 +58,37 @@ def test_a_namespace_that_opts_in_late_and_out_again():
 @pytest.mark.parametrize(
     ("asked", "evict", "controller", "why"),
     [
-        ("true", True, "", "on namespace default is 'true', which is no length of time; write one such as 90m"),
+        ("true", True, "", "evict-idle-after is 'true', which is no length of time; write one such as 90m"),
         ("", True, "", "which is no length of time"),
         ("0h", True, "", "which is no length of time"),
         ("1h", False, "", "takes effect only with the setting plugin.idle.evict"),
-        ("1h", True, "StatefulSet lab", "its StatefulSet lab would replace it, which frees nothing"),
+        ("1h", True, "StatefulSet lab", "its StatefulSet lab may replace it, and namespace default lacks the label"),
     ],
 )
 def test_a_pod_that_is_spared_is_told_why(asked, evict, controller, why):
     happened = story(lambda minute: asked, tenant=replace(POD, controller=controller), evict=evict)
     assert [*happened] == [60, 120, 240, 480]
     assert why in happened[60].partition("It is not evicted: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("asked", "controlled", "last"),
+    [
+        ("1h", "true", "evicted"),
+        ("1h", "false", "lacks the label gpuslice.io/evict-idle-controlled=true"),
+        ("1h", "yes", "is 'yes'; write true or false"),
+        (None, "true", "has no effect alone; add gpuslice.io/evict-idle-after, or remove it"),
+    ],
+)
+def test_a_pod_with_a_controller_is_evicted_only_under_a_second_label(asked, controlled, last):
+    tenant = replace(POD, controller="StatefulSet lab")
+    *_, found = story(lambda minute: asked, tenant=tenant, controlled=controlled, evict=True).values()
+    assert found.endswith(last)
+
+
+def test_the_label_does_nothing_under_another_systems_plugin():
+    namespace = {"metadata": {"labels": {names.EVICT_IDLE_AFTER: "1h"}}}
+    assert "own device plugin" in idle_policy(namespace, settings_from({"devicePlugin": "hami"})).problem
 
 
 def test_only_a_controlling_owner_counts():

@@ -26,7 +26,7 @@ class Scene:
         self.act_as(cluster.api)
 
     def act_as(self, api, **idle):
-        settings = settings_from({"plugin": {"idle": idle or {"evict": True}}}).plugin.idle
+        settings = settings_from({"plugin": {"idle": idle or {"evict": True}}})
         self.reclaimer = reclaimer.Reclaimer(api.kube, settings)
 
     def ask(self, value, by="labels"):
