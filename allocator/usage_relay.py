@@ -13,7 +13,7 @@ from gpuslice.core.rawjson import sequence
 from gpuslice.core.usage import USAGE_PATH, UsageReport
 from gpuslice.core.usage_query import MOST_KEYS, UsageAnswer, UsageQuery
 from gpuslice.kube.client import Kube
-from gpuslice.kube.errors import KubeError
+from gpuslice.kube.errors import KubeError, Refused
 from gpuslice.kube.paths import UNFINISHED, pod_path
 from gpuslice.kube.reflector import Reflector
 
@@ -26,6 +26,8 @@ _ANSWER_SECONDS = 8.0
 _CALLS_AT_ONCE = 32
 _LARGEST_QUERY_BYTES = 1 << 16
 _NO_ANSWER = "the device plugin's status port did not answer the API server"
+_FORBIDDEN = "`serve` may not get pods/proxy in its namespace; `gpuslice doctor` names the fix"
+_ABSENT = "gpuslice's own device plugin, which measures it, does not run there"
 
 
 class UsageRelay:
@@ -35,7 +37,7 @@ class UsageRelay:
         self._install = install
         # By the UID of a plugin's pod: its node, and the API server's path to its report.
         self._plugins: dict[str, tuple[str, str]] = {}
-        self._reports: dict[str, asyncio.Task[UsageReport | None]] = {}
+        self._reports: dict[str, asyncio.Task[UsageReport | str]] = {}
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._nodes_of_cards: tuple[int, dict[str, str]] = (-1, {})
 
@@ -65,10 +67,10 @@ class UsageRelay:
         calls = {node: self._report(paths[node]) for node in nodes if node in paths}
         if calls:
             await asyncio.wait(calls.values(), timeout=_ANSWER_SECONDS)
-        reports = {node: report for node, call in calls.items() if call.done() and (report := call.result())}
-        known = UsageReport.merged(reports.values()).only(cards=query.cards, pods=query.pods)
-        absent = "gpuslice's own device plugin, which measures it, does not run there"
-        silent = {node: _NO_ANSWER if node in calls else absent for node in nodes - reports.keys()}
+        found = {node: call.result() if call.done() else _NO_ANSWER for node, call in calls.items()}
+        reports = (each for each in found.values() if isinstance(each, UsageReport))
+        known = UsageReport.merged(reports).only(cards=query.cards, pods=query.pods)
+        silent = {node: why for node in nodes if isinstance(why := found.get(node, _ABSENT), str)}
         return UsageAnswer(cards=known.cards, pods=known.pods, silent=silent)
 
     def _nodes_of(self, query: UsageQuery) -> set[str]:
@@ -80,19 +82,20 @@ class UsageRelay:
         of_pods = {ledger.bound[uid].node for uid in query.pods if uid in ledger.bound}
         return of_pods | {nodes_of_cards[uuid] for uuid in query.cards if uuid in nodes_of_cards}
 
-    def _report(self, path: str) -> asyncio.Task[UsageReport | None]:
+    def _report(self, path: str) -> asyncio.Task[UsageReport | str]:
         if path not in self._reports:
             call = self._reports[path] = asyncio.create_task(self._fetch(path))
             call.add_done_callback(lambda _: call.get_loop().call_later(_KEPT_SECONDS, self._reports.pop, path))
         return self._reports[path]
 
-    async def _fetch(self, path: str) -> UsageReport | None:
+    async def _fetch(self, path: str) -> UsageReport | str:
+        """Returns the report, or why there is none."""
         async with self._turns:
             try:
                 return UsageReport.model_validate(await self._kube.get(path, timeout=_PLUGIN_SECONDS))
             except (KubeError, ValidationError) as error:
                 log.warning("no usage report from a device plugin: %s", error)
-                return None
+                return _FORBIDDEN if isinstance(error, Refused) and error.status == 403 else _NO_ANSWER
 
     def _observe(self, pod: Pod) -> None:
         metadata, spec = pod["metadata"], pod["spec"]

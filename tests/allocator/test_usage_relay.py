@@ -1,15 +1,18 @@
 """The usage port where no plugin answers, and who may call it. The whole way is tested on a real kubelet."""
 
+import asyncio
 import json
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
 from gpuslice.cli.inspection.usage import read_usage
+from gpuslice.core.names import Install
 from gpuslice.core.usage import UsageReport
 from gpuslice.core.usage_query import MOST_KEYS
-from gpuslice.kube.errors import KubeError, Refused
+from gpuslice.kube.errors import KubeError, Refused, Unavailable
 from gpuslice.kube.paths import object_path
 from gpuslice.sandbox.api import Api
 from tests.cluster import gpu_pod, wait_for
@@ -49,6 +52,16 @@ def test_a_plugin_that_cannot_be_reached_costs_only_its_node(cluster):
     query = {"cards": [cluster.plane.nodes.current["gpu-1"].cards[0].uuid]}
     wait_for(lambda: "did not answer" in ask(cluster, query)["silent"]["gpu-1"], "serve to try the plugin")
     cluster.delete("plugin", "gpuslice-system")
+    role = object_path("rbac.authorization.k8s.io/v1", "roles", "gpuslice-scheduler", "gpuslice-system")
+    rules = cluster.api.get(role)["rules"]
+    cluster.api.patch(role, {"rules": [rule for rule in rules if rule["resources"] != ["pods/proxy"]]})
+    try:
+        # Under a new name, which has no answer that is kept.
+        cluster.create({**plugin, "metadata": {**plugin["metadata"], "name": "next"}})
+        wait_for(lambda: "may not get pods/proxy" in ask(cluster, query)["silent"]["gpu-1"], "serve to be refused", 20)
+    finally:
+        cluster.api.patch(role, {"rules": rules})
+    cluster.delete("next", "gpuslice-system")
     wait_for(lambda: "does not run there" in ask(cluster, query)["silent"]["gpu-1"], "serve to forget the plugin")
 
 
@@ -84,3 +97,22 @@ def test_a_reader_is_told_why_use_is_unknown(cluster, tenant):
     binding = object_path("rbac.authorization.k8s.io/v1", "rolebindings", "gpuslice-tenants", "gpuslice-system")
     cluster.api.delete(binding)
     wait_for(lambda: "add your group to the chart's tenantGroups" in read()[1], "the refusal")
+
+
+def test_a_query_that_waits_for_a_hung_node_delays_no_other_and_one_that_fails_loses_only_its_part():
+    async def read():
+        last_asked = asyncio.Event()
+
+        async def create(_, query):
+            first = query["pods"][0]
+            if first == "0":
+                await last_asked.wait()
+                raise Unavailable("no answer")
+            last_asked.set()
+            return {"pods": {first: {}}}
+
+        uids = [str(n) for n in range(MOST_KEYS + 1)]
+        return await asyncio.wait_for(read_usage(SimpleNamespace(create=create), Install(), pods=uids), 5)
+
+    report, why = asyncio.run(read())
+    assert [*report.pods] == [str(MOST_KEYS)] and why.startswith("Use is partly unknown")

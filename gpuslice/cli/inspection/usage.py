@@ -14,6 +14,8 @@ from gpuslice.kube.errors import KubeError, Refused
 from gpuslice.kube.paths import object_path
 
 _PATIENCE_SECONDS = 60
+# A query waits for its slowest node, and 40,000 cards take 80 queries.
+_QUERIES_AT_ONCE = 8
 
 
 async def read_usage(
@@ -24,15 +26,21 @@ async def read_usage(
     Give them in the order of their nodes, and each node's plugin is asked once.
     """
     service = object_path("v1", "services", install.service, install.namespace)
-    uids, uuids, answers, failure = list(pods), list(cards), [], None
-    try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            for start in range(0, max(len(uids), len(uuids)), MOST_KEYS):
-                query = {"pods": uids[start : start + MOST_KEYS], "cards": uuids[start : start + MOST_KEYS]}
-                reply = await kube.create(f"{service}:{USAGE_PORT}/proxy{USAGE_PATH}", query)
-                answers.append(UsageAnswer.model_validate(reply))
-    except (KubeError, ValidationError, TimeoutError) as error:
-        failure = f"Use is {'partly ' if answers else ''}unknown: {_cause(error, install)}."
+    uids, uuids, answers, errors = list(pods), list(cards), list[UsageAnswer](), list[Exception]()
+    starts = iter(range(0, max(len(uids), len(uuids)), MOST_KEYS))
+
+    async def ask() -> None:
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                for start in starts:
+                    query = {"pods": uids[start : start + MOST_KEYS], "cards": uuids[start : start + MOST_KEYS]}
+                    reply = await kube.create(f"{service}:{USAGE_PORT}/proxy{USAGE_PATH}", query)
+                    answers.append(UsageAnswer.model_validate(reply))
+        except (KubeError, ValidationError, TimeoutError) as error:
+            errors.append(error)
+
+    await asyncio.gather(*(ask() for _ in range(_QUERIES_AT_ONCE)))
+    failure = f"Use is {'partly ' if answers else ''}unknown: {_cause(errors[0], install)}." if errors else None
     return UsageReport.merged(answers), failure or _about_silent_nodes(answers)
 
 
