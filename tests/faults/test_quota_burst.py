@@ -3,14 +3,15 @@
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
 from gpuslice.core import names
 from gpuslice.core.allocation import allocation_of
+from gpuslice.core.pods import condition
 from gpuslice.kube.errors import KubeError, Refused
-from gpuslice.kube.paths import PODS, object_path, pod_path
+from gpuslice.kube.paths import PODS, RESOURCE_QUOTAS, object_path, pod_path
+from gpuslice.sandbox.waiting import SandboxError
 from tests.builders import CORES, COUNT, MEMORY, PERCENT
 from tests.cluster import gpu_pod, wait_for
 
@@ -24,7 +25,7 @@ class Team(NamedTuple):
     written: str
     hard: int
     counted: str
-    # The first is the smallest, and divides what every other is granted, so the quota can be filled exactly.
+    # The first is the smallest in all, and divides what every other is granted, so the quota can be filled exactly.
     shapes: tuple[dict, ...]
 
 
@@ -35,8 +36,9 @@ TEAMS = {
     "by-cores": Team(
         f"limits.{CORES}", "400", 400, "cores", ({MEMORY: 256, CORES: 10}, {MEMORY: 256, CORES: 10, COUNT: 2})
     ),
+    # Of one size, since a larger pod that was admitted in error would wait with the last of Kubernetes' count.
     "native": Team(
-        f"requests.{names.TOTAL_MEMORY}", "40Gi", 40960, "memory_mib", ({MEMORY: 1024}, {MEMORY: 1024, COUNT: 2})
+        f"requests.{names.TOTAL_MEMORY}", "40Gi", 40960, "memory_mib", ({MEMORY: 1024}, {MEMORY: 512, COUNT: 2})
     ),
 }
 
@@ -66,7 +68,7 @@ class Witness:
 
 def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
     cluster, chance, numbers, witness = use_cluster(nodes=NODES, replicas=2), random.Random(1), count(), Witness()
-    hard = {namespace: team.hard for namespace, team in TEAMS.items()}
+    native, hard = TEAMS["native"], {namespace: team.hard for namespace, team in TEAMS.items()}
     for namespace, team in TEAMS.items():
         cluster.api.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}})
         quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu", "namespace": namespace}}
@@ -95,11 +97,19 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
         with ThreadPoolExecutor(9) as deleting:
             list(deleting.map(cluster.api.delete, paths))
 
+    def set_native_count(mib):
+        status = object_path("v1", "resourcequotas", "gpu", "native") + "/status"
+        cluster.api.patch(status, {"status": {"used": {native.key: f"{mib}Mi"}}})
+
     def is_filled():
         assert all(witness.peak[namespace] <= hard[namespace] for namespace in TEAMS), (witness.peak, hard)
         # Kubernetes keeps no queue for its own quota.
-        with suppress(Refused):
-            cluster.create(gpu_pod(f"p{next(numbers)}", TEAMS["native"].shapes[0], namespace="native"))
+        try:
+            cluster.create(gpu_pod(f"p{next(numbers)}", native.shapes[0], namespace="native"))
+        except Refused:
+            # Its count can also stay too high, for five minutes. This recount includes any pod that waits.
+            if (charged := 1024 * len(cluster.pods("native"))) < native.hard:
+                set_native_count(charged)
         return witness.held == hard and not any(
             "deletionTimestamp" in p["metadata"] for p in cluster.api.list_all(PODS)
         )
@@ -123,8 +133,16 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
             churn()
             list(created)
         wait_for(is_filled, "the new leader to fill each quota", 180)
+        # Under load, Kubernetes' quota controller can write a count that lacks the newest pods. Here it always does.
+        set_native_count(0)
+        for _ in range(6):
+            create(gpu_pod(f"p{next(numbers)}", native.shapes[-1], namespace="native"))
         churn()
         wait_for(is_filled, "each quota to be filled again", 180)
+    except SandboxError as error:
+        quotas = [each["status"] for each in cluster.api.list_all(RESOURCE_QUOTAS)]
+        said = Counter(condition(pod, "PodScheduled").get("message") for pod in cluster.api.list_all(PODS))
+        raise AssertionError(f"{error}\nheld: {witness.held}\nquotas: {quotas}\nwaiting: {said}") from None
     finally:
         stop_witness()
     assert witness.peak == hard
