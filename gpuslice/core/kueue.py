@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from gpuslice.core.errors import quoted
 from gpuslice.core.rawjson import mapping, sequence
 
 API = "kueue.x-k8s.io/v1beta2"
@@ -16,6 +17,17 @@ def queue_of(obj: object) -> str:
     """The LocalQueue that an object or a template is labelled for, or ""."""
     queue = mapping(obj, "metadata", "labels").get(QUEUE_LABEL)
     return queue if isinstance(queue, str) else ""
+
+
+def is_gated(pod: object) -> bool:
+    """Whether a scheduling gate of Kueue's holds the pod."""
+    gates = sequence(pod, "spec", "schedulingGates")
+    return any(str(mapping(gate).get("name")).startswith(GATE_PREFIX) for gate in gates)
+
+
+def waits_for(queue: str) -> str:
+    """Says that something waits for this queue, which may not be known."""
+    return f"waits for Kueue to admit it to {f'the queue {quoted(queue)}' if queue else 'its queue'}"
 
 
 def why_held(workload: Mapping[str, object]) -> list[str] | None:

@@ -85,6 +85,9 @@ def test_both_commands_name_kueue_and_quote_it_where_they_can(installed, changes
             "waits for Kueue to admit it to the queue 'research'",
         )
 
+    waiting = [each["reason"] for each in run_json(kubeconfig, "status")["waiting"] if each["name"] == "embed"]
+    assert waiting == [report["summary"]] * ("embed" in held)
+
     changes.create(definition_of(workload_of(job, "")))
     wait_for(lambda: "'Workload'" in str(installed.api.find(f"/apis/{API}")), "the kind Workload")
     for name, (owner, message) in held.items():

@@ -4,9 +4,7 @@ import re
 
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.inspection.invocation import unless_refused
-from gpuslice.cli.inspection.pod_state import gates_of
 from gpuslice.core import kueue
-from gpuslice.core.errors import quoted
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import controller_of, is_finished
 from gpuslice.core.rawjson import Json, mapping, sequence
@@ -21,8 +19,7 @@ _MISCOUNTED = "Run `gpuslice check` on the manifest: it says what to write if Ku
 async def held_pod(kube: Kube, pod: Pod) -> Explanation | None:
     """None unless the pod waits behind a scheduling gate of Kueue's."""
     metadata = pod["metadata"]
-    is_gated = any(gate.startswith(kueue.GATE_PREFIX) for gate in gates_of(pod))
-    if not is_gated or is_finished(pod) or "deletionTimestamp" in metadata:
+    if not kueue.is_gated(pod) or is_finished(pod) or "deletionTimestamp" in metadata:
         return None
     # A StatefulSet has one Workload for all its pods.
     uids, stem = (metadata["uid"], controller_of(pod).get("uid")), str(metadata.get("generateName") or "")
@@ -58,8 +55,7 @@ def _owners(workload: Json) -> list[Json]:
 
 
 def _explanation(namespace: str, queue: str, workload: Json) -> Explanation:
-    queue = mapping(workload, "spec").get("queueName") or queue
-    summary = f"waits for Kueue to admit it to {f'the queue {quoted(queue)}' if queue else 'its queue'}"
+    summary = kueue.waits_for(mapping(workload, "spec").get("queueName") or queue)
     if not (reasons := kueue.why_held(workload) or []):
         fix = f"`kubectl -n {namespace} describe workloads.kueue.x-k8s.io` shows Kueue's reason, if you may read those."
         return Explanation("waiting", summary, ["gpuslice places a pod only after that."], fixes=[fix])

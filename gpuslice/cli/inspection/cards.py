@@ -14,7 +14,7 @@ from allocator.state.room import NO_ROOM, CardRoom
 from gpuslice.cli.inspection.lost_cards import lost_cards
 from gpuslice.cli.inspection.pod_state import gates_of, scheduler_message
 from gpuslice.cli.inspection.visible import VisibleCluster
-from gpuslice.core import names
+from gpuslice.core import kueue, names
 from gpuslice.core.allocation import Grant
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
@@ -114,6 +114,8 @@ def waiting_reports(
             return ""
         if knows_settings and spec["schedulerName"] not in ledger.settings.our_schedulers:
             return f"never reached gpuslice: its scheduler is {spec['schedulerName']}"
+        if kueue.is_gated(pod):
+            return kueue.waits_for(kueue.queue_of(pod))
         if gates := gates_of(pod):
             return f"held by the scheduling gate {', '.join(gates)}"
         said = scheduler_message(pod) or "no scheduler has tried it yet"
