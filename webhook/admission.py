@@ -16,7 +16,7 @@ from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
 from webhook.validation.previews import preview_lines
-from webhook.validation.quota_room import pod_warnings, quota_room
+from webhook.validation.quota_room import pod_warnings
 from webhook.validation.quotas import validate_quota
 from webhook.validation.shape import pod_shape_problems, shape_problems
 from webhook.validation.visible_devices import check_ephemeral_containers
@@ -84,7 +84,7 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
             return outcome
         # Nobody reads the warnings that a controller gets.
         if review.dry_run or not controller_of(review.object):
-            outcome.warnings += pod_warnings(pod, request, quota_room(pod, request, review.namespace, context.cluster))
+            outcome.warnings += pod_warnings(pod, request, review.namespace, context)
         if review.dry_run:
             outcome.preview = preview_lines([(pod, request)], context.cluster, namespace=review.namespace)
     return outcome

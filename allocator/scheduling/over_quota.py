@@ -1,14 +1,17 @@
 """Tells whether a pod that fits none of some rooms waits for its namespace's quota, and with which numbers."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from allocator.state.demand import Demand
-from allocator.state.fit import TooComplex, fit, is_open_to
+from allocator.state.fit import Effort, TooComplex, assign, fit, is_open_to
 from allocator.state.room import CardRoom, NodeRoom, granted_in
 from gpuslice.core.quota import CapUse, Granted, OverQuota, least_granted, over_quota
-from gpuslice.core.request.model import PodRequest, Share
+from gpuslice.core.request.model import ALL_CORES, PodRequest, Share
+
+_STEPS_PER_KIND = 1000
 
 
 class QuotaVerdict(NamedTuple):
@@ -25,13 +28,30 @@ def accepted_sizes(request: PodRequest, rooms: Iterable[NodeRoom]) -> set[tuple[
 
 
 def least_in(demand: Demand, room: NodeRoom) -> Granted | None:
-    """The least that the pod would be granted in the room, were it empty. None if it has no card for the pod."""
+    """The least that the pod would be granted in the room, were it empty. None if it could not hold the pod."""
     if (request := demand.request) is None or not is_open_to(demand, room):
         return None
+    if len(request.containers) > 1 or request.containers[0].share.cards > 1:
+        return _least_on(request, tuple(card.idle() for card in room.cards))
     sizes = accepted_sizes(request, [room])
-    if all(any(0 < c.share.memory_on(size, mig) <= size for size, mig in sizes) for c in request.containers):
-        return least_granted(request, sizes)
-    return None
+    fits = any(0 < request.containers[0].share.memory_on(size, mig) <= size for size, mig in sizes)
+    return least_granted(request, sizes) if fits else None
+
+
+@lru_cache(maxsize=256)
+def _least_on(request: PodRequest, cards: tuple[CardRoom, ...]) -> Granted | None:
+    """Tries ever less memory, since the cards decide which containers can share one."""
+    bound = least_granted(request, accepted_sizes(request, [NodeRoom(cards)]))
+    effort, least, trial = Effort(patience=_STEPS_PER_KIND), None, request
+    try:
+        while assignment := assign(trial, cards, _cheapest, effort):
+            least = bound._replace(memory_mib=granted_in(request, assignment, cards).memory_mib)
+            if least == bound or effort.steps > _STEPS_PER_KIND:
+                return bound
+            trial = replace(request, allowance=(least.memory_mib - 1, ALL_CORES * len(cards)))
+    except TooComplex:
+        return bound
+    return least
 
 
 def quota_verdict(
@@ -50,14 +70,15 @@ def quota_verdict(
     found = {room: judge(least) for room in rooms if (least := least_of(room))}
     could_fit = None in found.values()
     if could_fit:
-        found = {room: judge(taken) for room in found if (taken := _granted_now(demand, room))}
+        found = {room: judge(taken) for room in found if (taken := granted_now(demand, room))}
     if not (blocked := {room: over for room, over in found.items() if over}):
         return None
     closest = min(blocked.values(), key=lambda over: (over.never_fits, over.wanted - over.cap.hard + over.used))
     return QuotaVerdict(closest._replace(less_elsewhere=could_fit), blocked)
 
 
-def _granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
+def granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
+    """What the pod would be granted of the room's free cards, smallest first. None if it does not fit."""
     try:
         assignment = fit(demand, room, _cheapest)
     except TooComplex:

@@ -36,6 +36,8 @@ class Waiter:
     retry_at: float = float("inf")
     # It was last refused for its namespace's quota.
     for_quota: bool = False
+    # That quota has changed since, so the reason in the pod's condition is no longer true.
+    outdated: bool = False
 
 
 def now_fitting(waiters: Iterable[Waiter], ledger: Ledger, placer: Placer) -> Iterator[Waiter]:
@@ -77,6 +79,7 @@ class UnschedulablePods:
         self._over_quota_at: dict[str, float] = {}
         self._something_freed = asyncio.Event()
         ledger.quotas.on_freed.append(self._quota_freed)
+        ledger.quotas.on_changed.append(self._quota_changed)
         ledger.on_room_freed.append(self._room_freed)
         ledger.on_pod_bound.append(lambda pod: self.remove(pod.uid))
 
@@ -109,6 +112,11 @@ class UnschedulablePods:
             self._freed_namespaces.add(namespace)
             self._something_freed.set()
 
+    def _quota_changed(self, namespace: str) -> None:
+        for waiter in self.waiters.values():
+            if waiter.for_quota and waiter.pod.namespace == namespace:
+                waiter.outdated = True
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as wakings:
             while True:
@@ -133,6 +141,8 @@ class UnschedulablePods:
             # A woken pod may fail kube-scheduler's other filters and leave the room, so the next sweep looks again.
             self._freed, self._freed_namespaces = freed, namespaces
         due += islice((w for w in self.waiters.values() if w.retry_at <= now), _WOKEN_PER_SWEEP)
+        # These are woken only to be told the new numbers, so they come after every pod that can be placed.
+        due = due or list(islice((w for w in self.waiters.values() if w.outdated), _WOKEN_PER_SWEEP))
         for waiter in due:
             del self.waiters[waiter.pod.uid]
         return due
@@ -145,4 +155,6 @@ class UnschedulablePods:
             if waiter.pod.uid not in self._ledger.bound:
                 again = time.monotonic() + (_AFTER_REFUSAL_SECONDS if isinstance(error, NudgeRefused) else 1)
                 # It keeps its age, so the tries end when kube-scheduler's own retry is due.
-                self.waiters.setdefault(waiter.pod.uid, replace(waiter, nodes=frozenset(), retry_at=again))
+                self.waiters.setdefault(
+                    waiter.pod.uid, replace(waiter, nodes=frozenset(), retry_at=again, outdated=False)
+                )

@@ -18,6 +18,8 @@ class Quotas:
         self.caps: dict[str, tuple[Cap, ...]] = {}
         # Called with a namespace when its caps may allow what they did not.
         self.on_freed: list[Callable[[str], None]] = []
+        # Called with a namespace when one of its caps was set, changed or removed.
+        self.on_changed: list[Callable[[str], None]] = []
         # By namespace, then UID. Kubernetes enforces these when a pod is created.
         self.native: dict[str, dict[str, NativeQuota]] = {}
         self._native_namespaces: dict[str, str] = {}
@@ -41,12 +43,12 @@ class Quotas:
             self.caps[namespace] = tuple(sorted(every, key=lambda cap: (cap.quota, cap.key)))
         else:
             del self._by_uid[namespace], self.caps[namespace]
-        self._freed(namespace)
+        self._changed(namespace)
 
     def set_native(self, uid: str, namespace: str, quota: NativeQuota | None) -> None:
         known = self.native.get(namespace, {}).get(uid)
         if known and known.charged and not (quota and quota.charged and quota.charged.cap == known.charged.cap):
-            self._freed(namespace)
+            self._changed(namespace)
         if quota:
             self.native.setdefault(namespace, {})[uid], self._native_namespaces[uid] = quota, namespace
         elif self._native_namespaces.pop(uid, None) is not None:
@@ -88,6 +90,11 @@ class Quotas:
 
     def _has_quota(self, namespace: str) -> bool:
         return namespace in self.caps or namespace in self.native
+
+    def _changed(self, namespace: str) -> None:
+        self._freed(namespace)
+        for listener in self.on_changed:
+            listener(namespace)
 
     def _freed(self, namespace: str) -> None:
         for listener in self.on_freed:

@@ -4,13 +4,13 @@ Such a key is `limits.` and a served dialect's memory or cores name. It caps the
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from gpuslice.core.allocation import Grant
 from gpuslice.core.errors import quoted
-from gpuslice.core.pods import peak
+from gpuslice.core.pods import Phase, peak
 from gpuslice.core.quantity import MIB, QuantityError, parse_quantity
 from gpuslice.core.quota_scopes import PodScope, ScopeError, ScopeRequirement, read_scopes
 from gpuslice.core.rawjson import Json, mapping
@@ -61,9 +61,25 @@ def least_granted(request: PodRequest, sizes: Collection[tuple[int, bool]]) -> G
     for container in request.containers:
         share = container.share
         options = (mib for size, mig in sizes if 0 < (mib := share.memory_on(size, mig)) <= size)
-        memory.append((container.phase, share.cards * min(options, default=share.memory_mib or 0)))
-        cores.append((container.phase, share.cards * share.cores))
-    return Granted(peak(memory), peak(cores))
+        memory.append((container.phase, share.cards, min(options, default=share.memory_mib or 0)))
+        cores.append((container.phase, share.cards, share.cores))
+    return Granted(_least_held(memory), _least_held(cores))
+
+
+def _least_held(needs: Sequence[tuple[Phase, int, int]]) -> int:
+    """A lower bound on a pod's peaks added up over its cards, from each container's phase, cards and amount of each.
+
+    However many cards one container has, those that another has beyond that number come on top.
+    """
+    if all(phase is not Phase.INIT for phase, _, _ in needs):
+        return sum(cards * amount for _, cards, amount in needs)
+    # By a number of cards: the least that is held outside any that many.
+    beyond: dict[int, int] = {}
+    for aside in sorted({0, *(cards for _, cards, _ in needs)}, reverse=True):
+        at_once = peak((phase, max(0, cards - aside) * amount) for phase, cards, amount in needs)
+        in_turn = ((cards - aside) * amount + beyond[cards] for _, cards, amount in needs if cards > aside)
+        beyond[aside] = max((at_once, *in_turn))
+    return beyond[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +133,7 @@ class OverQuota(NamedTuple):
         if cap.problem:
             return f"ResourceQuota {cap.quota} allows nothing until its {cap.key} can be read: {cap.problem}"
         wait = "room on cards where it takes less" if self.less_elsewhere else "a pod of the namespace to end"
-        fix = "ask for less" if self.never_fits else f"wait for {wait}, ask for less,"
+        fix = "ask for less," if self.never_fits else f"wait for {wait}, ask for less,"
         return (
             f"ResourceQuota {cap.quota} caps {cap.key} at {cap.amount(cap.hard)}, with {cap.amount(self.used)} used "
             f"and {cap.amount(self.wanted)} wanted; {fix} or have the quota raised"

@@ -2,7 +2,7 @@
 
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.core.names import Install
-from tests.builders import CORES, MEMORY, ledger_of, node, pod, tenant
+from tests.builders import CORES, MEMORY, PERCENT, ledger_of, node, pod, tenant
 from tests.webhook.objects import quota
 
 
@@ -17,7 +17,7 @@ def test_each_fix_allows_for_every_cap_that_the_pod_is_over():
 
     less, raised, wait = found.fixes
     assert "1000 MiB" in less and "30 cores" in less
-    assert '"5000Mi"' in raised and '"60"' in raised
+    assert '"5000Mi"' in raised and '"60"' in raised and raised.count("kubectl") == 1
     assert "1000 MiB" in wait and "10 cores" in wait
 
 
@@ -27,6 +27,17 @@ def test_a_pod_larger_than_the_cap_is_not_told_to_wait_and_only_pods_in_scope_ar
     assert found.summary.startswith("waits until its quota is raised")
     assert found.details == ["It is held by a (1000 MiB)."]
     assert not any(fix.startswith("Wait") for fix in found.fixes)
+
+
+def test_the_raise_is_enough_for_the_cards_that_have_room_and_the_tightest_cap_says_how_long_to_wait():
+    ledger, key = ledger_of(node("n", 16000, 40000), tenant("a", "n-0", 12000)), f"limits.{MEMORY}"
+    for name, mib in (("tight", 13000), ("loose", 25000)):
+        ledger.observe_quota(quota({key: str(mib)}, name))
+
+    *_, raised, wait = explain_waiting(pod("p", {PERCENT: 50}, schedulerName="gpuslice"), Install(), ledger, "").fixes
+
+    assert raised.count('"32000Mi"') == 2
+    assert wait == "Wait for pods that hold 7000 MiB to end, or end them."
 
 
 def test_a_full_card_is_named_beside_the_quota():

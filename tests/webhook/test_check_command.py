@@ -212,9 +212,9 @@ def test_workloads_are_weighed_against_the_quotas_of_their_namespace_wherever_th
     status, printed = check("-", stdin={"apiVersion": "v1", "kind": "List", "items": objects})
 
     large, many, busy, summary = printed.splitlines()
-    assert "Pod/large" in large and "9000 MiB" in large and "8192 MiB, so Kubernetes refuses it until" in large
+    assert "Pod/large" in large and "9000 MiB" in large and "8192 MiB, so Kubernetes refuses it;" in large
     assert "Deployment/many" in many and "at most 2 of its 3 pods" in many
-    assert "Deployment/busy" in busy and "60 cores" in busy and "so it waits until the quota is raised" in busy
+    assert "Deployment/busy" in busy and "60 cores" in busy and "so it will not be placed" in busy
     assert (status, summary) == (0, "6 objects checked: 0 denied, 3 warnings")
 
 

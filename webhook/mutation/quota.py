@@ -97,6 +97,12 @@ def as_charged(spec: Json, request: PodRequest, context: Context) -> PodRequest:
     return _charged(request, charges_mib(spec, request, context))
 
 
+def knows_charges(request: PodRequest, context: Context) -> bool:
+    """Whether the charges are more than a guess, which they are not if they depend on cards and none is known."""
+    by_card = context.settings.offers_mig or any(depends_on_card(c.share) for c in request.containers)
+    return not by_card or bool(context.cluster.card_models())
+
+
 def _charged(request: PodRequest, charges: list[int]) -> PodRequest:
     each = zip(request.containers, charges, strict=True)
     containers = tuple(replace(c, share=replace(c.share, charged_mib=mib // c.share.cards)) for c, mib in each)

@@ -11,9 +11,11 @@ from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import requested
 from gpuslice.core.quantity import MIB
-from gpuslice.core.quota import CapUse, OverQuota, least_granted
+from gpuslice.core.quota import CapUse, OverQuota, least_granted, most_granted
 from gpuslice.core.quota_scopes import pod_scope
 from gpuslice.core.request.model import PodRequest
+from webhook.context import Context
+from webhook.mutation.quota import as_charged, knows_charges
 from webhook.templates.template import PodTemplate
 from webhook.updates.model import Rollout, is_placed, uids
 
@@ -97,23 +99,39 @@ def quota_room(template: PodTemplate, request: PodRequest, namespace: str, clust
     return QuotaRoom(caps, [f"quota on {listed(others, 4).replace(', ', ' and ')}"] if others else [])
 
 
-def pod_warnings(pod: PodTemplate, request: PodRequest, room: QuotaRoom) -> list[Finding]:
+def pod_warnings(pod: PodTemplate, request: PodRequest, namespace: str, context: Context) -> list[Finding]:
     """Says that a new pod will wait. Kubernetes itself tells of one that is over what it counts."""
+    cluster = context.cluster
+    if not has_caps(namespace, cluster):
+        return []
+    known = as_charged(pod.spec, request, context) if knows_charges(request, context) else request
+    room = quota_room(pod, known, namespace, cluster)
+    honoured = QuotaRoom([cap for cap in room.caps if cap.cap.key != CHARGED])
+    most = most_granted(request, cluster.card_sizes(pod.spec, request))
+    over = None
+    # Only a preview can tell what a pod takes if that depends on the cards with room, and it is dearer than the bounds.
+    if any(most.of(cap.cap.capped) > max(cap.wanted, cap.cap.hard - cap.used) for cap in honoured.caps):
+        over = cluster.in_namespace(namespace).preview(pod.spec, request).over_quota
+    if over and not over.cap.problem:
+        honoured = QuotaRoom([over])
+        room = QuotaRoom([over, *room.caps])
     if larger := larger_than_cap(pod, request, room):
         return larger
-    short = QuotaRoom([cap for cap in room.caps if cap.cap.key != CHARGED]).short_of(1)
-    if short is None:
+    if (short := honoured.short_of(1)) is None:
         return []
-    message = f"this pod will wait until others of its namespace end: {numbers(short.over)}; {_FIX}"
-    return [_at_request(pod, request, message)]
+    until = (
+        "for room on cards where it takes less" if short.over.less_elsewhere else "until others of its namespace end"
+    )
+    return [_at_request(pod, request, f"this pod will wait {until}: {numbers(short.over)}; {_FIX}")]
 
 
 def larger_than_cap(template: PodTemplate, request: PodRequest, room: QuotaRoom) -> list[Finding]:
     if (over := next((cap for cap in room.caps if cap.never_fits), None)) is None:
         return []
-    fate = "Kubernetes refuses it" if over.cap.key == CHARGED else "it waits"
-    message = f"one pod takes at least {over.cap.amount(over.wanted)}, and {_cap(over)}"
-    return [_at_request(template, request, f"{message}, so {fate} until the quota is raised; {_FIX}")]
+    is_charge = over.cap.key == CHARGED
+    verb, fate = ("is charged", "Kubernetes refuses it") if is_charge else ("takes", "it will not be placed")
+    message = f"one pod {verb} at least {over.cap.amount(over.wanted)}, and {_cap(over)}"
+    return [_at_request(template, request, f"{message}, so {fate}; {_FIX}")]
 
 
 def more_than_cap(template: PodTemplate, room: QuotaRoom) -> list[Finding]:

@@ -12,7 +12,7 @@ from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.admission import WorkloadKind
 from webhook.context import Context
 from webhook.mutation.pod import node_name_warning
-from webhook.mutation.quota import as_charged
+from webhook.mutation.quota import as_charged, knows_charges
 from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_kind
@@ -65,12 +65,12 @@ def _foresee(review: Review, kind: WorkloadKind, requests: Requests, context: Co
     charged, rollouts = _plan(review, kind, requests, context)
     lines, forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace)
     warnings: list[Finding] = []
-    # With no card known, as in `check`, neither is the charge for a percentage, nor what is used.
+    # With no card known, as in `check`, neither is what is used.
     has_cards = bool(context.cluster.card_models())
     idle = review.kind == "CronJob" or is_suspended(review.object)
     for (template, request), (_, priced), rollout, found in zip(requests, charged, rollouts, forecasts, strict=False):
         stall = [found.stall.warning] if found.stall else []
-        known = priced if has_cards else request
+        known = priced if knows_charges(request, context) else request
         room = quota_room(template, known, review.namespace, context.cluster) if capped else NO_QUOTA
         # What is used today says nothing of pods that come later, or that may take the place of others.
         later = idle or NO_POD_YET in rollout.remarks or ROOM_GIVEN_BACK in rollout.not_considered

@@ -11,14 +11,19 @@ from gpuslice.core.errors import GpusliceError, listed
 from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import is_finished
-from gpuslice.core.quota import OverQuota, granted
+from gpuslice.core.quota import Granted, OverQuota, granted
 from webhook.validation.quota_room import charged_mib, numbers
 
 _MOST_HOLDERS = 8
 
 
-def with_quota(explanation: Explanation, caps: Sequence[OverQuota], namespace: str, ledger: Ledger) -> Explanation:
-    """Leads a waiting pod's explanation with the caps that it is over. The explanation has only its other obstacles."""
+def with_quota(
+    explanation: Explanation, caps: Sequence[OverQuota], needed: Granted, namespace: str, ledger: Ledger
+) -> Explanation:
+    """Leads a waiting pod's explanation with the caps that it is over.
+
+    The explanation has only its other obstacles. `needed` is what the pod would take of the cards that have room.
+    """
     over, cap = caps[0], caps[0].cap
     if cap.problem:
         return Explanation("waiting", f"waits: {over}", fixes=[f"Have {cap.key} corrected in that quota."])
@@ -30,17 +35,18 @@ def with_quota(explanation: Explanation, caps: Sequence[OverQuota], namespace: s
     unit = "MiB" if cap.capped == "memory" else "cores"
     details = _held_by({name: (amount, f"{amount} {unit}") for name, amount in holders.items()})
     details += [f"Also, {numbers(each)}." for each in caps[1:]]
-    fixes = [f"Have the quota raised: {' and '.join(_raising(each, namespace) for each in caps)}."]
+    fixes = [f"Have the quota raised: {_raising(caps, needed, namespace)}."]
+    # The tightest cap of each kind comes last, and stays.
+    tightest = {each.cap.capped: each for each in sorted(caps, key=lambda each: each.used - each.cap.hard)}.values()
     if all(each.used < each.cap.hard for each in caps):
-        # The tightest cap of each kind comes last, and stays.
-        loosest_first = sorted(caps, key=lambda each: each.used - each.cap.hard)
-        left = {each.cap.capped: each.cap.amount(each.cap.hard - each.used) for each in loosest_first}
-        fixes.insert(0, f"Ask for at most {' and '.join(left.values())}, over all the pod's containers and cards.")
+        left = " and ".join(each.cap.amount(each.cap.hard - each.used) for each in tightest)
+        fixes.insert(0, f"Ask for at most {left}, over all the pod's containers and cards.")
     if over.less_elsewhere:
         fixes.append("Wait for room on cards where it takes less.")
     if all(each.wanted <= each.cap.hard for each in caps):
-        excess = " and ".join(each.cap.amount(each.used + each.wanted - each.cap.hard) for each in caps)
-        fixes.append(f"Wait for pods that hold {excess} to end, or end them.")
+        excess = " and ".join(each.cap.amount(each.used + each.wanted - each.cap.hard) for each in tightest)
+        scoped = " in the quota's scope" if any(each.cap.scopes for each in caps) else ""
+        fixes.append(f"Wait for pods{scoped} that hold {excess} to end, or end them.")
     if explanation.summary:
         details.append(f"Quota aside, it {explanation.summary}.")
         fixes += [f"And for a card: {fix}" for fix in explanation.fixes]
@@ -50,11 +56,16 @@ def with_quota(explanation: Explanation, caps: Sequence[OverQuota], namespace: s
     return Explanation("waiting", summary, details + explanation.details, explanation.nodes, fixes, report)
 
 
-def _raising(over: OverQuota, namespace: str) -> str:
-    """The command that raises a cap just enough for the pod."""
-    enough = f"{over.used + over.wanted}{'Mi' if over.cap.capped == 'memory' else ''}"
-    patch = json.dumps({"spec": {"hard": {over.cap.key: enough}}})
-    return f"`kubectl -n {namespace} patch resourcequota {over.cap.quota} -p '{patch}'`"
+def _raising(caps: Iterable[OverQuota], needed: Granted, namespace: str) -> str:
+    """The commands, one for each ResourceQuota, that raise the caps just enough for the pod to start."""
+    quotas: dict[str, dict[str, str]] = {}
+    for cap, used, wanted, _ in caps:
+        enough = used + max(wanted, needed.of(cap.capped))
+        quotas.setdefault(cap.quota, {})[cap.key] = f"{enough}{'Mi' if cap.capped == 'memory' else ''}"
+    return " and ".join(
+        f"`kubectl -n {namespace} patch resourcequota {name} -p '{json.dumps({'spec': {'hard': hard}})}'`"
+        for name, hard in quotas.items()
+    )
 
 
 def holders_named_in(message: str, pods: Iterable[Pod]) -> list[str]:

@@ -6,8 +6,10 @@ from allocator.preemption.victims import Budget
 from allocator.query.nodes import NodeVerdict, judge_nodes
 from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
+from allocator.scheduling.over_quota import granted_now
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.uncharged import why_uncovered
+from allocator.state.demand import demand_of
 from allocator.state.info import REQUIRED, unbound_pod_info
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
@@ -20,7 +22,7 @@ from gpuslice.core.errors import RUN_DOCTOR, listed
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Object, Pod
 from gpuslice.core.pods import controller_of
-from gpuslice.core.quota import OverQuota, least_granted, over_quota
+from gpuslice.core.quota import Granted, OverQuota, least_granted, over_quota
 from gpuslice.core.quota_scopes import pod_scope
 from gpuslice.core.rawjson import annotations_of, sequence
 from gpuslice.core.request.model import PodRequest
@@ -96,21 +98,26 @@ def _explain(
     if uncovered := why_uncovered(unbound_pod_info(pod, settings)[0], ledger):
         return Explanation("waiting", "waits because its namespace's quota does not cover it", fixes=[uncovered])
     explanation = _against_nodes(pod, request, ledger, view, said, corrections, budgets)
-    if not (over := _over_quota(pod, request, view)):
+    with_room = [node.name for node in explanation.nodes if node.fits]
+    demand = demand_of(spec, request, settings)
+    takes = filter(
+        None, (granted_now(demand, room) for room in set(ledger.snapshot().rooms_seen_by(demand, with_room)))
+    )
+    needed = min(takes, default=None) or least_granted(request, view.card_sizes(spec, request))
+    if not (over := _over_quota(pod, request, view, needed)):
         return explanation
-    if any(node.fits for node in explanation.nodes):
+    if with_room:
         explanation = Explanation("waiting", "", nodes=explanation.nodes)
-    return with_quota(explanation, over, namespace, ledger)
+    return with_quota(explanation, over, needed, namespace, ledger)
 
 
-def _over_quota(pod: Pod, request: PodRequest, view: LedgerView) -> list[OverQuota]:
-    """The cap that stops the pod on the cards that have room for it, and then those that would on any card."""
+def _over_quota(pod: Pod, request: PodRequest, view: LedgerView, needed: Granted) -> list[OverQuota]:
+    """The cap that the allocator names, and then the others that do not allow `needed`."""
     spec, namespace = pod["spec"], pod["metadata"]["namespace"]
     if not (uses := [use for use in view.quota_uses(namespace) if use.cap.covers(pod_scope(spec))]):
         return []
     first = view.in_namespace(namespace).preview(spec, request).over_quota
-    least = least_granted(request, view.card_sizes(spec, request))
-    others = (over_quota([use], least) for use in uses if not first or use.cap != first.cap)
+    others = (over_quota([use], needed) for use in uses if not first or use.cap != first.cap)
     return [each for each in (first, *others) if each]
 
 

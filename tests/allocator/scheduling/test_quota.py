@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
-from itertools import count
+from itertools import combinations, count, product
 from types import SimpleNamespace
 
 import pytest
@@ -14,14 +14,16 @@ from allocator.preemption.planning import plans
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.proposals import Proposal, ProposalReview
 from allocator.query.view import LedgerView
+from allocator.scheduling.over_quota import least_in
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import Scheduler
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.reservation import Stage
+from allocator.state.room import granted_in, taken_per_card
 from gpuslice.core.allocation import Grant
 from gpuslice.core.cluster_view import Turnover
 from gpuslice.core.names import TOTAL_MEMORY
-from gpuslice.core.quota import Granted
+from gpuslice.core.quota import Granted, least_granted
 from tests.builders import CORES, COUNT, MEMORY, PERCENT, bound, info_of, instances, ledger_of, node, pod, tenant
 
 MEMORY_CAP, CORES_CAP = f"limits.{MEMORY}", f"limits.{CORES}"
@@ -96,7 +98,7 @@ def test_a_pod_over_the_cap_waits_with_the_numbers_and_no_other_namespace_does()
         "3000 MiB, with 2000 MiB used and 2000 MiB wanted; wait for a pod of the namespace to end, ask for less, "
         "or have the quota raised"
     )
-    assert bench.place(pod("huge", 30000)).endswith("30000 MiB wanted; ask for less or have the quota raised")
+    assert bench.place(pod("huge", 30000)).endswith("30000 MiB wanted; ask for less, or have the quota raised")
     # Neither change touches any room, so only the caps tell the cached answer from the new one.
     bench.quota({MEMORY_CAP: 3500})
     assert "at 3500 MiB" in bench.place(pod("second", 2000))
@@ -142,13 +144,64 @@ def test_room_is_blamed_where_the_cap_is_not_what_stops_the_pod():
     assert max(bench.waiting.seconds_without_room()) < 3600
 
 
+@pytest.mark.parametrize(
+    ("asked", "wanted"),
+    [
+        (pod("p", {MEMORY: 8000, COUNT: 2}, init=[("init", 16000)]), 24000),
+        (pod("p", 12000, 12000, init=[("init", 16000)]), 28000),
+        (pod("p", {PERCENT: 100, COUNT: 2}), 32000),
+    ],
+)
+def test_a_pod_is_not_told_to_wait_for_cards_on_which_it_could_never_take_less(asked, wanted):
+    bench = Bench(node("a", 16000, 16000), node("single", 8000))
+    bench.quota({MEMORY_CAP: wanted - 1})
+    assert f"{wanted} MiB wanted; ask for less" in bench.place(asked)
+    bench.quota({MEMORY_CAP: wanted})
+    assert bench.place(asked) == ["a-0", "a-1"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_least_that_a_pod_takes_is_that_of_the_best_assignment(seed):
+    chance = random.Random(seed)
+    ledger = ledger_of(node("a", *chance.choices([8000, 16000, 40000], k=3)))
+
+    def limits():
+        memory = chance.choice([{MEMORY: 3000}, {MEMORY: 8000}, {MEMORY: 12000}, HALF])
+        return {**memory, COUNT: chance.choice([1, 1, 2, 3])}
+
+    init = [(chance.choice(["init", "init", "sidecar"]), limits()) for _ in range(chance.randrange(3))]
+    demand = info_of(pod("p", *(limits() for _ in range(chance.choice([1, 2]))), init=init), ledger).demand
+    request, cards = demand.request, ledger.rooms["a"].cards
+    possible = [
+        granted_in(request, chosen, cards)
+        for chosen in product(*(combinations(range(3), c.share.cards) for c in request.containers))
+        if all(mib <= cards[p].size_mib for p, (mib, _) in taken_per_card(request, chosen, cards).items())
+    ]
+    assert least_in(demand, ledger.rooms["a"]) == min(possible, default=None)
+    assert all(least_granted(request, {(card.size_mib, False) for card in cards}) <= each for each in possible)
+
+
+def test_a_pod_that_still_waits_is_woken_once_to_be_told_of_a_changed_cap():
+    bench = Bench(node("a", 40000))
+    bench.quota({MEMORY_CAP: 1000})
+    for asked in (pod("large", 9000), pod("small", 2000), of("other", pod("huge", 50000))):
+        bench.place(asked)
+    bench.quota({MEMORY_CAP: 2000})
+    assert [bench.woken() for _ in range(3)] == [["small"], ["large"], []]
+    assert "at 2000 MiB" in bench.place(pod("large", 9000))
+    bench.quota({MEMORY_CAP: 2000})
+    assert bench.woken() == []
+
+
 @pytest.mark.parametrize("freed_by", ["an end", "a raise"])
 def test_a_pod_that_a_native_quota_holds_back_waits_for_quota_and_is_woken(freed_by):
     bench, key = Bench(node("a", 40000), node("far", 40000), tenant("x", "far-0", 1024)), f"requests.{TOTAL_MEMORY}"
     bench.quota({key: "1Gi"})
     assert not bench.scheduler.filter(pod("p", {MEMORY: 1024, TOTAL_MEMORY: "1Gi"}), ["a"], "term").feasible
     bench.quota({key: "2047Mi"})
-    assert (bench.waiting.seconds_without_room(), bench.woken()) == ([], [])
+    assert (bench.waiting.seconds_without_room(), bench.woken()) == ([], ["p"])
+    assert not bench.scheduler.filter(pod("p", {MEMORY: 1024, TOTAL_MEMORY: "1Gi"}), ["a"], "term").feasible
+    assert bench.woken() == []
     if freed_by == "an end":
         bench.ledger.forget_pod("uid-x")
     else:

@@ -365,6 +365,10 @@ def quotas():
         yield Case(changed(deployment(6000)), cluster=[held[0], *replaced], quotas=[each], review=update)
         yield Case(changed(deployment(9000)), cluster=[held[0], *replaced], quotas=[each], review=update, rounds=2)
     yield Case(pod(4000), cluster=held, quotas=[quota({cap: "8000"})])
+    large_is_full = [node("small", 16000, 16000), node("large", 40000), tenant("held", "large-0", 40000)]
+    apps = [container(name, 12000) for name in "ab"]
+    staged = gpu_pod("p", initContainers=[container("i", 16000)], containers=apps)
+    yield Case(staged, cluster=large_is_full, quotas=[quota({cap: "65000"})])
     suspended = {"suspend": True, "parallelism": 3, "template": deployment(4000)["spec"]["template"]}
     yield Case(manifest("batch/v1", "Job", suspended), quotas=[quota({cap: "8000"})])
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuslice.core.native_quota import CHARGED
-from tests.builders import CORES, COUNT, MEMORY, PERCENT, node, tenant
+from tests.builders import CORES, COUNT, MEMORY, PERCENT, container, node, tenant
 from tests.cluster import gpu_pod
 from tests.webhook.objects import deployment, manifest, quota
 from tests.webhook.reviews import context_of, warnings
@@ -49,7 +49,39 @@ def test_a_pod_over_the_cap_is_told_the_numbers():
 def test_one_that_is_larger_than_the_cap_waits_until_it_is_raised(make, limits, takes):
     text = said(make(limits), quota({CAP: "10000", f"limits.{CORES}": "100"}))
 
-    assert text.count("gpuslice:") == 1 and f"at least {takes}" in text and "waits until the quota is raised" in text
+    assert text.count("gpuslice:") == 1 and f"at least {takes}" in text and "so it will not be placed" in text
+
+
+def test_a_percentage_is_weighed_on_the_cards_that_have_room():
+    taken = tenant("other", "small-0", 16000)
+    taken["metadata"]["namespace"] = "other"
+    asked, cluster = gpu_pod("p", {PERCENT: 50}), (node("small", 16000), node("large", 40000))
+
+    assert said(asked, capped(CAP, 10000), cluster=cluster) == ""
+    assert said(asked, capped(CAP, 20000), cluster=(*cluster, taken)) == ""
+    text = said(asked, capped(CAP, 10000), cluster=(*cluster, taken))
+    assert "will wait for room on cards where it takes less" in text and "0 MiB used and 20000 MiB wanted" in text
+
+
+def after_init(*apps):
+    containers = [container(f"c{n}", limits) for n, limits in enumerate(apps)]
+    return gpu_pod("p", initContainers=[container("i", 16000)], containers=containers)
+
+
+@BOTH
+@pytest.mark.parametrize(("apps", "mib"), [([{MEMORY: 8000, COUNT: 2}], 24000), ([12000, 12000], 28000)])
+def test_what_cannot_share_an_init_containers_card_is_counted(key, apps, mib):
+    cluster = [node("n", 16384, 16384)]
+
+    assert f"at least {mib} MiB" in said(after_init(*apps), capped(key, mib - 1, 0), cluster=cluster)
+    assert said(after_init(*apps), capped(key, mib, 0), cluster=cluster) == ""
+
+
+@BOTH
+def test_that_is_known_with_no_cards_too(key):
+    text = said(after_init({MEMORY: 8000, COUNT: 2}), capped(key, 16000, 0), cluster=())
+
+    assert "at least 24000 MiB" in text
 
 
 @BOTH
@@ -108,7 +140,7 @@ def test_a_template_is_in_the_scope_of_the_default_priority_class(key):
 
     context.cluster.observe_priority_class({"metadata": {"name": "low", "uid": "low"}, "globalDefault": True})
 
-    assert "until the quota is raised" in warnings(deployment(2000), context).replace("\n... ", " ")
+    assert "ResourceQuota gpu caps" in warnings(deployment(2000), context).replace("\n... ", " ")
     assert warnings(deployment(2000, priorityClassName="high"), context) == ""
 
 
