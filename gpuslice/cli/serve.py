@@ -115,7 +115,7 @@ class _Replica:
     async def open_admission(self, servers: AsyncExitStack, host: str, port: int) -> None:
         self.unready = "waiting for the serving certificate"
         await self.certificates.ready.wait()
-        self.unready = "listing nodes and pods"
+        self.unready = "listing nodes, pods and quotas"
         await self.placement.wait_until_synced()
         app = webhook.server.build_app(self.settings, self.placement.view, self.install, self.kube)
         app.on_response_prepare.append(self._close_when_draining)
