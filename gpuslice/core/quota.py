@@ -21,7 +21,6 @@ Capped: TypeAlias = Literal["memory", "cores"]
 
 # Higher than for a container: sixteen large cards are over a million MiB, which the API server may store as "2M".
 _BYTES_FROM = 10**9
-_BYTE_SUFFIXES = ("Mi", "Gi", "Ti", "Pi", "Ei")
 
 
 class Granted(NamedTuple):
@@ -95,6 +94,9 @@ class Cap:
     # Why the key or the scopes cannot be read. Such a cap allows nothing.
     problem: str = ""
 
+    def __str__(self) -> str:
+        return f"ResourceQuota {self.quota} caps {self.key} at {self.amount(self.hard)}"
+
     def covers(self, pod: PodScope) -> bool:
         return all(requirement.matches(pod) for requirement in self.scopes)
 
@@ -128,16 +130,17 @@ class OverQuota(NamedTuple):
         """Whether the pod would be over the cap even with no other pod under it."""
         return self.wanted > self.cap.hard and not self.less_elsewhere
 
+    @property
+    def numbers(self) -> str:
+        return f"{self.cap}, with {self.cap.amount(self.used)} used and {self.cap.amount(self.wanted)} wanted"
+
     def __str__(self) -> str:
         cap = self.cap
         if cap.problem:
             return f"ResourceQuota {cap.quota} allows nothing until its {cap.key} can be read: {cap.problem}"
         wait = "room on cards where it takes less" if self.less_elsewhere else "a pod of the namespace to end"
         fix = "ask for less," if self.never_fits else f"wait for {wait}, ask for less,"
-        return (
-            f"ResourceQuota {cap.quota} caps {cap.key} at {cap.amount(cap.hard)}, with {cap.amount(self.used)} used "
-            f"and {cap.amount(self.wanted)} wanted; {fix} or have the quota raised"
-        )
+        return f"{self.numbers}; {fix} or have the quota raised"
 
 
 def over_quota(uses: Iterable[CapUse], wanted: Granted) -> OverQuota | None:
@@ -172,7 +175,9 @@ def _read_hard(key: str, capped: Capped, written: object, settings: Settings) ->
     if amount < 0:
         raise QuantityError(f"{quoted(written)} is negative; write 0 or more")
     if capped == "memory":
-        if amount >= _BYTES_FROM or str(written).strip().endswith(_BYTE_SUFFIXES):
+        # The API server stores 500.5Mi in Ki, and 0.7Gi in thousandths of a byte.
+        has_unit = str(written).strip().endswith("i") or amount.denominator > 1
+        if amount >= (MIB if has_unit else _BYTES_FROM):
             amount /= MIB
         else:
             amount *= settings.resources[key.removeprefix("limits.")][0].memory_unit_mib

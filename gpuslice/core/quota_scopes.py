@@ -28,7 +28,7 @@ class PodScope(NamedTuple):
 class ScopeRequirement(NamedTuple):
     scope: str
     operator: str = "Exists"
-    values: tuple[str, ...] = ()
+    values: frozenset[str] = frozenset()
 
     def matches(self, pod: PodScope) -> bool:
         if self.scope == "PriorityClass":
@@ -46,13 +46,15 @@ class ScopeRequirement(NamedTuple):
 
 
 def read_scopes(quota_spec: Json) -> tuple[ScopeRequirement, ...]:
-    """The requirements that a pod must all meet. Raises ScopeError."""
-    found = [ScopeRequirement(str(scope)) for scope in sequence(quota_spec, "scopes")]
+    """The requirements that a pod must all meet, merged so that they are few. Raises ScopeError."""
+    found: dict[tuple[str, str], set[str]] = {(str(name), "Exists"): set() for name in sequence(quota_spec, "scopes")}
     for each in map(mapping, sequence(quota_spec, "scopeSelector", "matchExpressions")):
         if (operator := each.get("operator")) not in _OPERATORS:
             raise ScopeError(f"scopeSelector has the operator {quoted(operator)}; write one of {', '.join(_OPERATORS)}")
-        found.append(ScopeRequirement(str(each.get("scopeName")), operator, tuple(map(str, sequence(each, "values")))))
-    return tuple(found)
+        values = set(map(str, sequence(each, "values")))
+        merged = found.setdefault((str(each.get("scopeName")), operator), values)
+        (merged.intersection_update if operator == "In" else merged.update)(values)
+    return tuple(ScopeRequirement(*key, frozenset(values)) for key, values in found.items())
 
 
 def pod_scope(spec: Json, qos_class: str | None = None) -> PodScope:

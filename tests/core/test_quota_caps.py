@@ -22,6 +22,9 @@ def caps(hard, **spec):
         (MEMORY, "16Gi", "memory", 16384),
         (MEMORY, "512Mi", "memory", 512),
         (MEMORY, "16G", "memory", 15258),
+        # 0.7Gi and 500.5Mi as the API server stores them.
+        (MEMORY, "751619276800m", "memory", 716),
+        (MEMORY, "512512Ki", "memory", 500),
         (MEMORY, 16 * 2**30, "memory", 16384),
         # Sixteen cards of 80 GiB, and 2000000 as the API server stores it.
         (MEMORY, "1310720", "memory", 1310720),
@@ -88,6 +91,14 @@ def test_scopes_cover_the_pods_that_kubernetes_would(spec, covered):
     assert [name for name, pod in PODS.items() if cap.covers(pod_scope(pod))] == covered.split()
 
 
+def test_a_long_selector_is_merged_into_one_requirement_for_each_operator():
+    excluded = [by_class("NotIn", name) for name in ("low", *map(str, range(5000)))]
+    selectors = by_class("In", "high", "low", "mid"), by_class("In", "high", "low", "top"), *excluded
+    (cap,) = caps({MEMORY: 1}, scopeSelector={"matchExpressions": [s["matchExpressions"][0] for s in selectors]})
+    covered = [name for name in ("high", "low", "mid", "top") if cap.covers(pod_scope({"priorityClassName": name}))]
+    assert (covered, len(cap.scopes)) == (["high"], 2)
+
+
 def test_an_unreadable_selector_covers_every_pod():
     (cap,) = caps({MEMORY: 9}, scopeSelector=by_class("Near"))
     assert (cap.hard, cap.scopes, "'Near'" in cap.problem) == (0, (), True)
@@ -97,6 +108,6 @@ def test_a_pod_is_over_only_a_cap_that_it_would_add_to():
     cores, memory = caps({MEMORY: 3000, CORES: 50})
     uses = [CapUse(cores, 80), CapUse(memory, 1000)]
     assert over_quota(uses, granted([Grant("a", 1000), Grant("b", 1000)])) is None
-    assert over_quota(uses, Granted(2001)) == (memory, 1000, 2001)
-    assert over_quota(uses, Granted(2001, 1)) == (cores, 80, 1)
-    assert over_quota(uses, Granted(3001, 1)) == (memory, 1000, 3001)
+    assert over_quota(uses, Granted(2001))[:3] == (memory, 1000, 2001)
+    assert over_quota(uses, Granted(2001, 1))[:3] == (cores, 80, 1)
+    assert over_quota(uses, Granted(3001, 1))[:3] == (memory, 1000, 3001)

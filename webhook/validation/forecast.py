@@ -13,7 +13,7 @@ from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 from webhook.updates.in_place import as_daemon
 from webhook.updates.model import Rollout, Stall, is_placed, uids
-from webhook.validation.quota_room import NO_QUOTA, QuotaRoom, Short, numbers
+from webhook.validation.quota_room import NO_QUOTA, QuotaRoom, Short
 
 # Each node is a placement search, and admission shares a thread with the allocator.
 _MOST_NODES = 100
@@ -102,7 +102,7 @@ def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | N
         return None
     over = preview.over_quota
     unless = " unless it preempts others" if PREEMPTION in preview.not_considered and not over else ""
-    waits = f"would wait{unless} ({numbers(over) if over else preview.shortfall})"
+    waits = f"would wait{unless} ({over.numbers if over else preview.shortfall})"
     if not _all_fit(alone := play(needed) if kept else preview, needed):
         # No strategy would help, so the finding is about the whole spec.
         most = rollout.placed + alone.replicas_fitting

@@ -31,13 +31,13 @@ class Short(NamedTuple):
 
     def __str__(self) -> str:
         if self.needed == 1:
-            return f"its new pod {_fate(self.over)}: {numbers(self.over)}"
+            return f"its new pod {_fate(self.over)}: {self.over.numbers}"
         if not self.fitting:
-            return f"its {self.needed} new pods {_fate(self.over)}: {numbers(self.over)}"
+            return f"its {self.needed} new pods {_fate(self.over)}: {self.over.numbers}"
         fit = (
             f"{self.fitting} of its {self.needed} new pods {'fits' if self.fitting == 1 else 'fit'} under the quota now"
         )
-        return f"{fit}, and the next {_fate(self.over)}: {numbers(self.over)}"
+        return f"{fit}, and the next {_fate(self.over)}: {self.over.numbers}"
 
     @property
     def warning(self) -> Finding:
@@ -66,7 +66,7 @@ class QuotaRoom:
             fitting, over = _play(cap, replicas, turnover, rollout)
             if fitting >= replicas or (fitting > preview.replicas_fitting and not preview.at_least):
                 continue
-            why = f"{numbers(over)}, so Kubernetes refuses to create the pod"
+            why = f"{over.numbers}, so Kubernetes refuses to create the pod"
             preview = replace(preview, shortfall=why, replicas_fitting=fitting, at_least=False, over_quota=over)
             preview = preview if fitting else replace(preview, node=None, containers={}, preemption=None)
         return preview
@@ -122,7 +122,7 @@ def pod_warnings(pod: PodTemplate, request: PodRequest, namespace: str, context:
     until = (
         "for room on cards where it takes less" if short.over.less_elsewhere else "until others of its namespace end"
     )
-    return [_at_request(pod, request, f"this pod will wait {until}: {numbers(short.over)}; {_FIX}")]
+    return [_at_request(pod, request, f"this pod will wait {until}: {short.over.numbers}; {_FIX}")]
 
 
 def larger_than_cap(template: PodTemplate, request: PodRequest, room: QuotaRoom) -> list[Finding]:
@@ -130,7 +130,7 @@ def larger_than_cap(template: PodTemplate, request: PodRequest, room: QuotaRoom)
         return []
     is_charge = over.cap.key == CHARGED
     verb, fate = ("is charged", "Kubernetes refuses it") if is_charge else ("takes", "it will not be placed")
-    message = f"one pod {verb} at least {over.cap.amount(over.wanted)}, and {_cap(over)}"
+    message = f"one pod {verb} at least {over.cap.amount(over.wanted)}, and {over.cap}"
     return [_at_request(template, request, f"{message}, so {fate}; {_FIX}")]
 
 
@@ -140,20 +140,12 @@ def more_than_cap(template: PodTemplate, room: QuotaRoom) -> list[Finding]:
         return []
     over = short.over
     most = f"at most {short.fitting} of its {counted(short.needed, 'pod')} can run at once"
-    return [Finding("spec", f"{most}: each takes {over.cap.amount(over.wanted)} or more, and {_cap(over)}; {_FIX}")]
-
-
-def numbers(over: OverQuota) -> str:
-    return f"{_cap(over)}, with {over.cap.amount(over.used)} used and {over.cap.amount(over.wanted)} wanted"
+    return [Finding("spec", f"{most}: each takes {over.cap.amount(over.wanted)} or more, and {over.cap}; {_FIX}")]
 
 
 def charged_mib(pod: Pod) -> int:
     """What Kubernetes counts for a stored pod."""
     return requested(pod["spec"], names.TOTAL_MEMORY) // MIB
-
-
-def _cap(over: OverQuota) -> str:
-    return f"ResourceQuota {over.cap.quota} caps {over.cap.key} at {over.cap.amount(over.cap.hard)}"
 
 
 def _fate(over: OverQuota) -> str:

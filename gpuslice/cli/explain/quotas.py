@@ -12,7 +12,7 @@ from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import is_finished
 from gpuslice.core.quota import Granted, OverQuota, granted
-from webhook.validation.quota_room import charged_mib, numbers
+from webhook.validation.quota_room import charged_mib
 
 _MOST_HOLDERS = 8
 
@@ -34,7 +34,7 @@ def with_quota(
     }
     unit = "MiB" if cap.capped == "memory" else "cores"
     details = _held_by({name: (amount, f"{amount} {unit}") for name, amount in holders.items()})
-    details += [f"Also, {numbers(each)}." for each in caps[1:]]
+    details += [f"Also, {each.numbers}." for each in caps[1:]]
     fixes = [f"Have the quota raised: {_raising(caps, needed, namespace)}."]
     # The tightest cap of each kind comes last, and stays.
     tightest = {each.cap.capped: each for each in sorted(caps, key=lambda each: each.used - each.cap.hard)}.values()
@@ -50,7 +50,7 @@ def with_quota(
     if explanation.summary:
         details.append(f"Quota aside, it {explanation.summary}.")
         fixes += [f"And for a card: {fix}" for fix in explanation.fixes]
-    summary = f"waits {'until its quota is raised' if over.never_fits else 'for quota'}: {numbers(over)}"
+    summary = f"waits {'until its quota is raised' if over.never_fits else 'for quota'}: {over.numbers}"
     report = {"name": cap.quota, "key": cap.key, "unit": unit, "hard": cap.hard, "used": over.used}
     report |= {"wanted": over.wanted, "pods": holders}
     return Explanation("waiting", summary, details + explanation.details, explanation.nodes, fixes, report)
