@@ -4,6 +4,8 @@ from tests.builders import CORES, COUNT, MEMORY, PERCENT
 from tests.cluster import container
 
 TOTAL = "gpuslice.io/total-memory"
+# The dialects of the pods for our own plugin.
+_SERVED = ("hami", "volcano-vgpu", "tencent")
 
 
 def spec_of(apps, early=()):
@@ -20,7 +22,7 @@ def random_spec(chance, plugin=None):
 
     def limits():
         mib, cards = chance.choice((500, 2048, 4096, 6000, 8192, 12000, 16000)), chance.choice((1, 1, 1, 2, 2, 3))
-        cores, percent = chance.choice((30, 60, 100)), chance.choice((10, 33, 50, 100))
+        cores, percent = chance.choice((30, 50, 50, 70, 100)), chance.choice((10, 33, 50, 100))
         by_dialect = {
             "hami": [
                 *[{MEMORY: mib, COUNT: cards}] * 5,
@@ -35,8 +37,10 @@ def random_spec(chance, plugin=None):
                 {"volcano.sh/vgpu-memory": mib, "volcano.sh/vgpu-cores": cores},
             ],
             "tencent": [{"tencent.com/vcuda-core": cores, "tencent.com/vcuda-memory": mib // 256}],
+            "aliyun": [{"aliyun.com/gpu-mem": mib // 1024 + 1}],
+            "volcano": [*[{"volcano.sh/gpu-memory": mib}] * 3, {"volcano.sh/gpu-number": cards}],
         }
-        return chance.choice(by_dialect.get(plugin) or [each for some in by_dialect.values() for each in some])
+        return chance.choice([each for dialect in ([plugin] if plugin else _SERVED) for each in by_dialect[dialect]])
 
     # Of the other plugins, only HAMi's serves init containers.
     count = chance.choice((0, 1, 1, 1, 2, 3)) if plugin in (None, "hami") else 0

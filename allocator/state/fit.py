@@ -14,7 +14,7 @@ from typing import TypeAlias
 from allocator.state.demand import Demand
 from allocator.state.room import Assignment, CardRoom, NodeRoom, is_within_limit
 from gpuslice.core.pods import Phase
-from gpuslice.core.request.model import PodRequest, Share
+from gpuslice.core.request.model import ALL_CORES, PodRequest, Share
 
 STEPS_PER_NODE = 10_000
 # These do not change what an eligible card holds. Any other field tells cards apart in the search, so it must sort.
@@ -248,13 +248,10 @@ class _LimitedSearch(_Search):
 
     def _added(self, position: int, share: Share) -> _Held:
         """How much more the pod would hold with this share on that card."""
-        card = self._cards[position]
-        running = self._before[position].free_mib - card.free_mib
-        needed = (
-            min(card.size_mib, running + share.held_on(card.size_mib, card.mig)),
-            running + share.memory_on(card.size_mib, card.mig),
-            self._before[position].free_cores - card.free_cores + share.cores,
-        )
+        before, card = self._before[position], self._cards[position]
+        memory = before.free_mib - card.free_mib + share.memory_on(card.size_mib, card.mig)
+        cores = before.free_cores - card.free_cores + share.cores
+        needed = card.size_mib if cores == ALL_CORES else memory, memory, cores
         return tuple(max(0, more) for more in map(sub, needed, self._held[position]))
 
     def _place(self, depth: int) -> bool:

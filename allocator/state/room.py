@@ -119,10 +119,8 @@ NO_ROOM = NodeRoom().shared()
 
 def held_mib(request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]) -> int:
     """The memory that the pod would keep from other pods. With 100 cores of a card, that is all of the card."""
-    assigned = zip(request.containers, assignment, strict=True)
-    whole = {position for container, chosen in assigned if container.share.exclusive for position in chosen}
-    taken = taken_per_card(request, assignment, cards)
-    return sum(cards[position].size_mib if position in whole else memory for position, (memory, _) in taken.items())
+    taken = taken_per_card(request, assignment, cards).items()
+    return sum(cards[position].size_mib if cores == ALL_CORES else memory for position, (memory, cores) in taken)
 
 
 def is_within_limit(
@@ -134,8 +132,10 @@ def is_within_limit(
         return True
     # The plain sum is quicker to find, and is enough for most pods.
     assigned = zip(request.containers, assignment, strict=True)
-    at_most = sum(c.share.held_on(cards[p].size_mib, cards[p].mig) for c, chosen in assigned for p in chosen)
-    return at_most <= request.most_mib or held_mib(request, assignment, cards) <= request.most_mib
+    plain = sum(c.share.memory_on(cards[p].size_mib, cards[p].mig) for c, chosen in assigned for p in chosen)
+    if plain <= request.most_mib and sum(c.share.cores for c in request.containers) < ALL_CORES:
+        return True
+    return held_mib(request, assignment, cards) <= request.most_mib
 
 
 def granted_in(

@@ -62,8 +62,7 @@ class Cluster:
         self.ledger.set_pod(booked.pod)
         headroom = self.ledger.settings.headroom_mib
         sizes = {card.uuid: card.memory_mib - headroom for card in self.ledger.nodes[best.node].info.cards}
-        whole = {g.uuid for grants in booked.allocation.containers.values() for g in grants if g.cores == 100}
-        return {g.uuid: sizes[g.uuid] if g.uuid in whole else g.memory_mib for g in booked.pod.grants}
+        return {g.uuid: sizes[g.uuid] if g.cores == 100 else g.memory_mib for g in booked.pod.grants}
 
     def explain(self, stored):
         request = unbound_pod_info(stored, self.ledger.settings)[0].demand.request
@@ -106,6 +105,32 @@ def test_a_pod_with_init_containers_is_charged_what_it_then_holds(early, apps, c
     stored = cluster.admit(spec_of(apps, early))
     assert charged_mib(stored["spec"]) == sum(cluster.place(stored).values()) == charged_gib * GIB
     assert cluster.admit(stored["spec"])["spec"] == stored["spec"]
+
+
+@pytest.mark.parametrize(
+    ("early", "cores", "held_gib"),
+    [
+        ([], [50, 50], 16),
+        ([], [30, 30, 40], 16),
+        ([("sidecar", 25)], [75], 16),
+        ([("sidecar", 50), ("init", 50)], [0], 16),
+        # These never have exactly 100 at one time, so others can still use the card.
+        ([], [50, 49], 2),
+        ([("init", 50)], [50], 1),
+        ([("init", 50), ("sidecar", 50)], [0], 2),
+    ],
+)
+def test_containers_that_take_all_cores_of_a_card_between_them_are_charged_for_the_card(early, cores, held_gib):
+    cluster, apps = Cluster(gpu_node("a", 16 * GIB)), [{MEMORY: GIB, CORES: each} for each in cores]
+    stored = cluster.admit(spec_of(apps, [(kind, {MEMORY: GIB, CORES: each}) for kind, each in early]))
+    assert charged_mib(stored["spec"]) // GIB == cluster.place(stored)["a-0"] // GIB == held_gib
+    assert bool(cluster.place(cluster.admit(spec_of([GIB])))) == (held_gib < 16)
+
+
+def test_containers_that_were_charged_only_their_memory_take_all_cores_of_no_card():
+    cluster = Cluster(gpu_node("a", 16 * GIB, 16 * GIB))
+    old = with_charges(cluster.admit(spec_of([{MEMORY: GIB, CORES: 50}] * 2)), GIB, GIB)
+    assert cluster.place(old) == {"a-0": GIB, "a-1": GIB}
 
 
 def test_a_pod_whose_containers_can_overlap_on_no_node_is_charged_for_them_all():
@@ -223,6 +248,8 @@ OTHER_PLUGINS = {
         {"volcano.sh/vgpu-number": 18},
     ),
     "tencent": ({}, {"tencent.com/vcuda-core": 200, "tencent.com/vcuda-memory": 640}),
+    "aliyun": ({}, {"aliyun.com/gpu-count": 2, "aliyun.com/gpu-mem": 64}),
+    "volcano": ({}, {"volcano.sh/gpu-number": 2, "volcano.sh/gpu-memory": 65536}),
 }
 
 

@@ -8,7 +8,7 @@ from gpuslice.core.cluster_view import CardSize
 from gpuslice.core.pods import Phase, peak
 from gpuslice.core.quantity import MIB, quantity_or_none
 from gpuslice.core.rawjson import Json
-from gpuslice.core.request.model import PodRequest, Share
+from gpuslice.core.request.model import ALL_CORES, PodRequest, Share
 from webhook.context import Context
 from webhook.mutation.overlap import Need, overlapped_mib
 
@@ -20,14 +20,33 @@ def depends_on_card(share: Share) -> bool:
     return share.memory_mib is None or share.exclusive
 
 
+def may_fill_a_card(request: PodRequest) -> bool:
+    """Whether containers that run at one time could take all cores of a card between them, which closes it."""
+    sums = {0}
+    for container in (each for each in request.containers if not each.share.exclusive):
+        if ALL_CORES - container.share.cores in sums:
+            return True
+        if container.phase is not Phase.INIT:
+            sums |= {total + container.share.cores for total in sums if total < ALL_CORES}
+    return False
+
+
+def _depends_on_cards(request: PodRequest) -> bool:
+    return any(depends_on_card(container.share) for container in request.containers) or may_fill_a_card(request)
+
+
 def largest_card_mib(spec: Json, request: PodRequest, context: Context) -> int:
     return context.cluster.largest_card_mib(spec, request) or context.settings.assumed_card_mib
 
 
-def charge_mib(share: Share, card_mib: int) -> int:
-    """The quota charge for a share on cards of `card_mib`. A charge already on the container is ignored."""
+def charge_mib(share: Share, card_mib: int, *, by_cores: bool = False) -> int:
+    """The quota charge for a share on cards of `card_mib`. A charge already on the container is ignored.
+
+    With `by_cores` or 100 cores, it is at least as large a part of the memory as the share has of the cores.
+    """
     memory = share.memory_mib or replace(share, charged_mib=None).memory_on(card_mib)
-    return share.cards * (max(memory, card_mib) if share.exclusive else memory)
+    part = -(-card_mib * share.cores // ALL_CORES) if by_cores or share.exclusive else 0
+    return share.cards * max(memory, part)
 
 
 def instance_charge_mib(share: Share, sizes: Collection[CardSize], assumed_mib: int) -> int:
@@ -46,8 +65,9 @@ def instance_charge_mib(share: Share, sizes: Collection[CardSize], assumed_mib: 
 def charges_mib(spec: Json, request: PodRequest, context: Context) -> list[int]:
     """The quota charge of each GPU container. The allocator lets the pod hold no more than Kubernetes' sum of them."""
     shares = [container.share for container in request.containers]
-    card_mib = largest_card_mib(spec, request, context) if any(map(depends_on_card, shares)) else 0
-    on_cards = charges = [charge_mib(share, card_mib) for share in shares]
+    card_mib = largest_card_mib(spec, request, context) if _depends_on_cards(request) else 0
+    by_cores = may_fill_a_card(request)
+    on_cards = charges = [charge_mib(share, card_mib, by_cores=by_cores) for share in shares]
     if context.settings.offers_mig and request.selector.mig is not False:
         charges = _with_instances(spec, request, on_cards, context)
     if len(shares) == 1 or all(container.phase is not Phase.INIT for container in request.containers):
@@ -99,7 +119,7 @@ def as_charged(spec: Json, request: PodRequest, context: Context) -> PodRequest:
 
 def knows_charges(request: PodRequest, context: Context) -> bool:
     """Whether the charges are more than a guess, which they are not if they depend on cards and none is known."""
-    by_card = context.settings.offers_mig or any(depends_on_card(c.share) for c in request.containers)
+    by_card = context.settings.offers_mig or _depends_on_cards(request)
     return not by_card or bool(context.cluster.card_models())
 
 
@@ -114,7 +134,7 @@ def covers(written: object, share: Share, *, offers_mig: bool = False, phase: Ph
     amount = amount_of(written)
     least = share.cards * (share.memory_mib or 1) * MIB
     # Cards may have come or gone since the charge was made, and the allocator keeps the pod within it.
-    may_be_more = offers_mig or depends_on_card(share) or phase is not Phase.APP
+    may_be_more = offers_mig or depends_on_card(share) or share.cores > 0 or phase is not Phase.APP
     return amount is not None and (amount >= least if may_be_more else amount == least)
 
 
