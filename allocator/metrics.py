@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from allocator.state.ledger import Ledger
 from allocator.state.room import CardRoom
 from gpuslice.core.quantity import MIB
-from gpuslice.core.quota import Capped
+from gpuslice.core.quota import Capped, Granted, granted
 from gpuslice.core.request.model import ALL_CORES
 
 FILTERED = Counter("gpuslice_filter_decisions", "Answers to kube-scheduler, by whether the pod fits.", ["outcome"])
@@ -72,13 +72,14 @@ def namespace_metrics(ledger: Ledger, *, current: bool) -> Iterator[bytes]:
     yield from _gauge("gpuslice_ledger_current", "1 while this replica reports the namespaces.", (), [((), current)])
     if not current:
         return
-    totals = dict(ledger.granted_by_namespace)
+    totals: defaultdict[str, Granted] = defaultdict(Granted)
     gpus: defaultdict[tuple[str, str], float] = defaultdict(float)
     for turn, state in enumerate(list(ledger.nodes.values()), 1):
         cards = {card.uuid: card for card in state.info.cards}
-        for pod in state.tenants.values():
+        for pod in (each for each in state.tenants.values() if each.grants and each.uid in ledger.bound):
+            totals[pod.namespace] = totals[pod.namespace].plus(granted(pod.grants))
             for grant in pod.grants:
-                if (card := cards.get(grant.uuid)) and pod.uid in ledger.bound:
+                if card := cards.get(grant.uuid):
                     size = max(1, card.memory_mib - ledger.settings.headroom_mib)
                     # Raising the headroom can leave a card smaller than its grants.
                     gpus[pod.namespace, card.model] += min(1, max(grant.memory_mib / size, grant.cores / ALL_CORES))

@@ -15,6 +15,7 @@ from allocator.preemption.eviction import Evictor
 from allocator.preemption.planning import companions, may_preempt, plans, worth_asking_about
 from allocator.preemption.victims import STUCK_SECONDS, Budget, Plan
 from allocator.scheduling.placer import Placer, Unfinished
+from allocator.scheduling.uncharged import has_lost_quota, why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
@@ -85,7 +86,7 @@ class Preemptor:
     def claim(self, pod: PodInfo, node: str, gone: Sequence[PodInfo]) -> bool:
         """Reserves the room that the pod will have once those tenants have gone, if it has any."""
         ledger = self._ledger
-        if pod.uid in ledger.bound or node not in ledger.rooms:
+        if pod.uid in ledger.bound or node not in ledger.rooms or why_uncovered(pod, ledger):
             return False
         state = ledger.nodes[node]
         gone = [state.tenants[uid] for uid in {other.uid for other in gone} if uid in state.tenants]
@@ -130,7 +131,7 @@ class Preemptor:
             claim = ledger.reservations.get(uid)
             if claim is None or claim.stage is not Stage.CLAIMED:
                 del self._awaited[uid]
-            elif ledger.over_quota(claim):
+            elif has_lost_quota(claim, ledger):
                 ledger.release(uid)
                 self._waiting.retry_in(claim.pod, 0)
             elif any(unix_now < (ledger.bound[other].ends_at or 0) for other in awaited if other in ledger.bound):
@@ -223,7 +224,7 @@ class Preemptor:
     async def _carry_out(self, pod: PodInfo, plan: Plan) -> _Outcome:
         claim = self._ledger.reservations[pod.uid]
         for victim in plan.victims:
-            if not self._ledger.holds(claim) or self._ledger.over_quota(claim) or self._leadership.term is None:
+            if not self._ledger.holds(claim) or has_lost_quota(claim, self._ledger) or self._leadership.term is None:
                 # The pod was deleted, found room elsewhere or lost its quota, or it is another replica's now.
                 return _Outcome.SETTLED
             evicted = False

@@ -12,7 +12,7 @@ from allocator.scheduling.other_devices import nodes_lacking_devices, other_reso
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
 from allocator.scheduling.rejections import Rejections, shared_set
-from allocator.scheduling.uncharged import why_uncovered
+from allocator.scheduling.uncharged import has_lost_quota, why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.demand import managed_names
 from allocator.state.info import NodeInfo, PodInfo, unbound_pod_info
@@ -174,7 +174,7 @@ class Scheduler:
 
     def _still_stands(self, hold: Reservation, node: str) -> bool:
         is_here = hold.stage is Stage.HELD and hold.pod.node == node
-        return is_here and not self._ledger.is_outdated(hold) and not self._ledger.over_quota(hold)
+        return is_here and not self._ledger.is_outdated(hold) and not has_lost_quota(hold, self._ledger)
 
     def _why_lost(self, info: PodInfo, node: str) -> str:
         rooms = self._placer.rooms_seen_by(info.demand, [node]).values()

@@ -6,7 +6,9 @@ And in a burst it can admit too many: its controller recounts from a cache that 
 
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from gpuslice.core.quota import Cap, granted
+from allocator.state.quotas import counted_mib
+from allocator.state.reservation import Reservation
+from gpuslice.core.quota import Cap
 
 _NODE_LOST = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
@@ -22,18 +24,23 @@ def why_uncovered(pod: PodInfo, ledger: Ledger) -> str:
         if request.most_mib is None:
             return f"ResourceQuota {cap.quota} has not counted this pod, which never met the webhook; create it again"
         own = ledger.reservations.get(pod.uid)
-        held = ledger.quotas.held_under(pod.namespace, cap) - (granted(own.pod.grants).memory_mib if own else 0)
+        held = ledger.quotas.held_under(pod.namespace, cap) - (counted_mib(own.pod) if own else 0)
         excess = held + request.most_mib - cap.hard
         if excess > 0 and excess > _held_on_lost_nodes(pod.namespace, cap, ledger):
             return (
                 f"ResourceQuota {cap.quota} allows {cap.hard} MiB, and this pod needs {request.most_mib} beside the "
-                f"{held} that the namespace holds, counting terminating and uncharged pods; end some, or raise it"
+                f"{held} that placed pods count for, terminating and uncharged ones included; end some, or raise it"
             )
     return ""
+
+
+def has_lost_quota(reservation: Reservation, ledger: Ledger) -> bool:
+    """Whether a quota of either kind has been lowered or filled since the cards were chosen."""
+    return bool(ledger.over_quota(reservation) or why_uncovered(reservation.pod, ledger))
 
 
 def _held_on_lost_nodes(namespace: str, cap: Cap, ledger: Ledger) -> int:
     """What pods hold that cannot finish terminating. As in Kubernetes, they do not hold up their replacements."""
     lost = (node for node in ledger.nodes.values() if any(taint.key in _NODE_LOST for taint in node.info.taints))
     pods = (pod for node in lost for pod in node.terminating_gpu_pods())
-    return sum(granted(p.grants).memory_mib for p in pods if p.namespace == namespace and cap.covers(p.scope))
+    return sum(counted_mib(p) for p in pods if p.namespace == namespace and cap.covers(p.scope))

@@ -21,7 +21,7 @@ from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.native_quota import read_native
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import is_finished
-from gpuslice.core.quota import CapUse, Granted, OverQuota, granted, over_quota, read_caps
+from gpuslice.core.quota import CapUse, OverQuota, granted, over_quota, read_caps
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ALL_CORES
 from gpuslice.core.settings.install import Settings
@@ -35,8 +35,6 @@ class Ledger:
         self.bound: dict[str, PodInfo] = {}
         self.reservations: dict[str, Reservation] = {}
         self.quotas = Quotas()
-        # What each namespace's bound pods hold, terminating ones too. One that holds nothing is absent.
-        self.granted_by_namespace: dict[str, Granted] = {}
         # How many cards there are, by MiB less the headroom and by whether they are MIG instances.
         self._card_sizes: Counter[tuple[int, bool]] = Counter()
         # How many pods hold cards, by priority.
@@ -119,8 +117,7 @@ class Ledger:
 
     def observe_quota(self, quota: Json) -> None:
         metadata = quota["metadata"]
-        self.quotas.set_caps(metadata["uid"], metadata["namespace"], read_caps(quota, self.settings))
-        self.quotas.set_native(metadata["uid"], metadata["namespace"], read_native(quota))
+        self.quotas.observe(metadata["uid"], metadata["namespace"], read_caps(quota, self.settings), read_native(quota))
 
     def observe_pod(self, pod: Pod) -> None:
         if is_finished(pod):
@@ -142,8 +139,6 @@ class Ledger:
             return
         reservation = self.reservations.pop(pod.uid, None)
         self.bound[pod.uid] = pod
-        self._count_bound(known, -1)
-        self._count_bound(pod, 1)
         self.tenancy_version += bool(pod.grants)
         expected = reservation.pod if reservation else known
         self._exchange(expected, pod)
@@ -161,9 +156,7 @@ class Ledger:
 
     def forget_pod(self, uid: str) -> None:
         self.release(uid)
-        known = self.bound.pop(uid, None)
-        self._count_bound(known, -1)
-        self._exchange(known, None)
+        self._exchange(self.bound.pop(uid, None), None)
 
     def reserve(self, pod: PodInfo, node: str, assignment: Assignment, stage: Stage, expires: float) -> Reservation:
         """Reserves `assignment` for a pod that holds nothing yet. Do not await between the fit check and this call."""
@@ -259,12 +252,6 @@ class Ledger:
 
     def _quota_freed(self, _namespace: str) -> None:
         self.tenancy_version += 1
-
-    def _count_bound(self, pod: PodInfo | None, sign: int) -> None:
-        if pod is not None and pod.grants:
-            total = self.granted_by_namespace.pop(pod.namespace, Granted()).plus(granted(pod.grants), sign)
-            if any(total):
-                self.granted_by_namespace[pod.namespace] = total
 
     def _exchange(self, old: PodInfo | None, new: PodInfo | None) -> None:
         self.quotas.exchange(old, new)

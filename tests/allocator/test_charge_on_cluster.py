@@ -106,7 +106,7 @@ def test_a_pod_that_outstays_its_grace_period_keeps_its_part_of_the_quota(cluste
 
     wait_for(lambda: is_created(cluster, gpu_pod("next", 8192)), "the pod to be admitted")
 
-    reason = "this pod needs 8192 beside the 8192 that the namespace holds"
+    reason = "this pod needs 8192 beside the 8192 that placed pods count for"
     cluster.wait_unschedulable("next", saying=reason)
     assert reason in " ".join(cluster.gpuslice("explain", "next").stdout.split())
     cluster.api.patch(pod_path("default", "stuck"), {"metadata": {"finalizers": None}})

@@ -23,7 +23,7 @@ from allocator.state.room import granted_in, taken_per_card
 from gpuslice.core.allocation import Grant
 from gpuslice.core.cluster_view import Turnover
 from gpuslice.core.names import TOTAL_MEMORY
-from gpuslice.core.quota import Granted, least_granted
+from gpuslice.core.quota import Cap, least_granted
 from tests.builders import CORES, COUNT, MEMORY, PERCENT, bound, info_of, instances, ledger_of, node, pod, tenant
 
 MEMORY_CAP, CORES_CAP = f"limits.{MEMORY}", f"limits.{CORES}"
@@ -228,7 +228,8 @@ def test_a_whole_card_that_was_recorded_with_no_memory_counts_in_full(node_first
     ledger = ledger_of(*[node("a", 16000)] * node_first)
     ledger.set_pod(replace(info_of(pod("p", 1), ledger), node="a", grants=(Grant("a-0", 0, 100),)))
     ledger.observe_node(node("a", 16000))
-    assert ledger.granted_by_namespace == {"default": Granted(16000, 100)}
+    caps = Cap("gpu", MEMORY_CAP, "memory", 0), Cap("gpu", CORES_CAP, "cores", 0)
+    assert [ledger.quotas.held_under("default", cap) for cap in caps] == [16000, 100]
 
 
 def test_only_as_many_pods_are_woken_as_the_freed_quota_covers():
