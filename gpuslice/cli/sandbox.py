@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from gpuslice.cli.options import SettingsFile, load_settings
 from gpuslice.core.rawjson import Json
@@ -13,6 +14,7 @@ from gpuslice.sandbox import demo, foreground, remote
 from gpuslice.sandbox.binaries import DEFAULT_VERSION, find_binaries
 from gpuslice.sandbox.cluster import Sandbox
 from gpuslice.sandbox.feature_gates import parse_feature_gates
+from gpuslice.sandbox.monitoring import prometheus_configuration
 from gpuslice.sandbox.nodes import as_nodes
 
 sandbox = typer.Typer(no_args_is_help=True, help="Try gpuslice on a throwaway real cluster, with no GPU.")
@@ -62,6 +64,7 @@ def run(
     with foreground.interruptible(planned) as running:
         if kubelet and settings.uses_own_plugin:
             running.relay_usage()
+        running.plane.workspace.write("prometheus.yaml", yaml.safe_dump(prometheus_configuration(running)))
         remote.take_orders(running)
         foreground.introduce(running)
         if not command:

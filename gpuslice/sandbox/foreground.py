@@ -63,7 +63,7 @@ def introduce(sandbox: Sandbox) -> None:
     tell(f"Sandbox ready: real Kubernetes {sandbox.plane.binaries.version} on loopback, with gpuslice installed.")
     if real := sandbox.real_node_name:
         tell(f"Node {real} is a real kubelet with containerd and runc; its GPUs and their driver are a stand-in.")
-        tell(f"Its images are {images.BUSYBOX} and {images.GLIBC}, which can also run nvidia-smi.")
+        tell(f"Its images are {images.BUSYBOX}, {images.GLIBC} with nvidia-smi, and {images.GPUSLICE} with Python.")
     if simulated := sandbox.plane.nodes.current:
         tell(f"Simulated nodes: {', '.join(simulated)}. Their pods are marked Running; no container or GPU is used.")
     elif not real:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from gpuslice.sandbox.kubelet.node import PLUGIN_STATUS_PORT
+from gpuslice.sandbox.monitoring import prometheus_configuration
 from gpuslice.sandbox.probes import answers
 from gpuslice.sandbox.processes import LOOPBACK, free_port
 from tests.cluster import wait_for
@@ -37,34 +37,27 @@ def filled_in(query):
 
 
 def _scrape_config(sandbox):
-    """The manual's, with a list of targets in place of discovery, which Debian's Prometheus is built without.
+    """The manual's, with the sandbox's targets in place of discovery, which Debian's Prometheus is built without.
 
-    The targets also have the labels that the Prometheus Operator adds. The plugin is behind the API server's proxy.
+    The targets also get the labels that the Prometheus Operator adds.
     """
     _, manual = map(yaml.safe_load, blocks(DOCS / "tasks/monitoring.md", "yaml"))
     (job,) = manual["scrape_configs"]
     del job["kubernetes_sd_configs"]
-    plane, node = sandbox.plane, sandbox.real_node_name
-
-    def target(url, path, component, on_node):
-        scheme, address = url.split("://")
-        labels = {
-            "__scheme__": scheme,
-            "__metrics_path__": path,
+    (own,) = prometheus_configuration(sandbox)["scrape_configs"]
+    assert own["honor_labels"] == job["honor_labels"]
+    for target in own["static_configs"]:
+        node = target["labels"].pop("node", None)
+        component = "plugin" if node else "serve"
+        target["labels"] |= {
             "__meta_kubernetes_pod_label_app_kubernetes_io_name": "gpuslice",
             "__meta_kubernetes_pod_container_port_name": "status",
-            "__meta_kubernetes_pod_node_name": on_node,
+            "__meta_kubernetes_pod_node_name": node or "control-1",
             "namespace": sandbox.install.namespace,
-            "pod": f"{component}-{address}",
+            "pod": f"{component}-{target['targets'][0]}",
             "container": component,
         }
-        return {"targets": [address], "labels": labels}
-
-    targets = [target(replica.status_url, "/metrics", "serve", "control-1") for replica in sandbox.replicas]
-    targets.append(target(plane.url, f"/api/v1/nodes/{node}:{PLUGIN_STATUS_PORT}/proxy/metrics", "plugin", node))
-    files = {"ca_file": plane.ca_file, "cert_file": "pki/admin.crt", "key_file": "pki/admin.key"}
-    tls = {key: str(plane.directory / file) for key, file in files.items()}
-    return {**job, "static_configs": targets, "tls_config": tls}
+    return own | job
 
 
 class Prometheus:
@@ -74,8 +67,8 @@ class Prometheus:
         self._plane, address = sandbox.plane, f"{LOOPBACK}:{free_port()}"
         self.url = f"http://{address}"
         configuration = {
+            **prometheus_configuration(sandbox),
             "global": {"scrape_interval": interval, "evaluation_interval": interval},
-            "rule_files": [str(ALERTS_FILE), str(GPU_HOURS_FILE)],
             "scrape_configs": [{**_scrape_config(sandbox), **changes}],
         }
         options = {

@@ -8,8 +8,10 @@ import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from gpuslice.cli.sandbox import sandbox
@@ -102,6 +104,10 @@ def test_with_no_command_it_stays_up_until_ctrl_c(scratch):
         exports = run.stdout.readline()
         nodes = subprocess.run(["sh", "-c", f"{exports}kubectl get nodes -o name"], capture_output=True, text=True)
         assert nodes.stdout == "node/a\n"
+        written = subprocess.check_output(["sh", "-c", f"{exports}cat $GPUSLICE_SANDBOX/prometheus.yaml"])
+        (serve,) = yaml.safe_load(written)["scrape_configs"][0]["static_configs"]
+        with build_opener(ProxyHandler({})).open(f"http://{serve['targets'][0]}/metrics") as reply:
+            assert b"gpuslice_card_memory_capacity_bytes{" in reply.read()
         os.killpg(run.pid, signal.SIGINT)
         assert run.wait() == 130
         assert "Traceback" not in run.stderr.read()
