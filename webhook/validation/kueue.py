@@ -1,11 +1,12 @@
 """Warns about a request that Kueue would miscount or never admit, and says how to write one that it counts right."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
-from gpuslice.core.pods import Container, containers_of, controller_of, peak
+from gpuslice.core.pods import Container, Phase, containers_of, controller_of, peak
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import ALL_CORES, ContainerRequest, PodRequest
 from gpuslice.core.request.shares import BYTES_FROM
@@ -41,6 +42,8 @@ class _Asker(NamedTuple):
     memory_mib: int | None = None
     # Its cores on each card, unless they only come with a whole card.
     cores: int = 0
+    # The size of the cards that it may get.
+    card_mib: int = 0
 
 
 def kueue_warnings(obj: Json, template: PodTemplate, request: PodRequest, context: Context) -> list[Finding]:
@@ -76,17 +79,29 @@ def _miscounts(template: PodTemplate, request: PodRequest, askers: list[_Asker],
     verdict = f"Kueue would never admit {holds}" if charge is None else f"Kueue would charge {charge} for {holds}"
 
     alone = sum(asker.gpu is not None for asker in askers) == 1
-    mended = [_mended(asker, settings, alone=alone) for asker in askers]
-    if not _is_right(mended, settings):
+    rewritten = [_mended(asker, settings, alone=alone) for asker in askers]
+    mended = list(rewritten) if _is_right(rewritten, settings) else _with_inits_like_the_rest(rewritten, settings)
+    if mended is None:
         last = next(asker.gpu.origin for asker in reversed(askers) if asker.gpu and asker.gpu.origin)
-        message = f"{verdict}, and cannot count these containers together, however they are written; split the pod"
-        return [last.finding(message)]
-    # Spares the containers that need not change.
+        return [last.finding(f"{verdict}, and cannot count these containers together; split the pod")]
+    # Changes each container as little as will do.
     for number, asker in enumerate(askers[:_MOST_SPARED]):
-        if _changes(asker, mended[number]) and _is_right([*mended[:number], asker, *mended[number + 1 :]], settings):
-            mended[number] = asker
+        for less in (asker, _mended(asker, settings, alone=True), rewritten[number]):
+            if _is_right([*mended[:number], less, *mended[number + 1 :]], settings):
+                mended[number] = less
+                break
     changed = [(old, new) for old, new in zip(askers, mended, strict=True) if _changes(old, new)]
     return [_advice(template, verdict, old, new, settings) for old, new in changed]
+
+
+def _with_inits_like_the_rest(askers: list[_Asker], settings: Settings) -> list[_Asker] | None:
+    """The pod with its largest app container's request in each init container, if Kueue counts that right."""
+    apps = [asker for asker in askers if asker.gpu and asker.container.phase is Phase.APP]
+    if not apps:
+        return None
+    model = max(apps, key=lambda app: app.memory_mib or app.card_mib)
+    alike = [model._replace(container=a.container) if a.gpu and a.container.phase is Phase.INIT else a for a in askers]
+    return alike if _is_right(alike, settings) else None
 
 
 def _was_warned_through_its_owner(obj: Json, settings: Settings) -> bool:
@@ -112,7 +127,7 @@ def _askers(template: PodTemplate, request: PodRequest, context: Context, *, is_
             memory_mib = share.memory_on(card_mib)
         added = {name: int(amount) for name, amount in extra_limits(gpu, settings).items()} if is_mutated else {}
         names_cores = any(settings.resources[name][1] == "cores" for name in written)
-        found.append(_Asker(container, written, added, gpu, memory_mib, share.cores * names_cores))
+        found.append(_Asker(container, written, added, gpu, memory_mib, share.cores * names_cores, card_mib))
     return found
 
 
@@ -121,12 +136,18 @@ def _charge(askers: Sequence[_Asker], settings: Settings) -> Charge | None:
 
 
 def _held(askers: Sequence[_Asker]) -> Charge:
-    needs = [Need(a.gpu.phase, a.gpu.share.cards, a.memory_mib or 0, a.cores) for a in askers if a.gpu]
-    return Charge(
-        overlapped_mib([need for need in needs if need.memory_mib]),
-        peak((need.phase, need.cards * need.cores) for need in needs),
-        peak((need.phase, need.cards * (not need.memory_mib)) for need in needs),
+    needs = [Need(a.container.phase, a.gpu.share.cards, a.memory_mib or 0, a.cores) for a in askers if a.gpu]
+    whole_cards = peak((need.phase, need.cards * (not need.memory_mib)) for need in needs)
+    # A share that runs before or after a whole card's container lies on that card, and adds nothing.
+    card_mib = max((max(asker.card_mib, asker.memory_mib or 0) for asker in askers), default=0)
+    in_all = overlapped_mib([need._replace(memory_mib=need.memory_mib or card_mib) for need in needs])
+    # A pod keeps its peak of cores on each card. This is the least that can come to.
+    widths = sorted({0, *(need.cards for need in needs)})
+    cores = sum(
+        (wide - narrow) * peak((need.phase, need.cores) for need in needs if need.cards >= wide)
+        for narrow, wide in pairwise(widths)
     )
+    return Charge(in_all - whole_cards * card_mib, cores, whole_cards)
 
 
 def _is_right(askers: Sequence[_Asker], settings: Settings) -> bool:
@@ -170,7 +191,11 @@ def _advice(template: PodTemplate, verdict: str, old: _Asker, new: _Asker, setti
     if first not in old.written:
         path, edit = template.resource_path(old.container, next(iter(old.written))), f"add {first}: {amount}"
     edits = [edit, *(f"set {n}: {new.written[n]}" if n in new.written else f"remove {n}" for n in others)]
-    return Finding(path, f"{verdict}, since {_cause(old, first, settings)}; {', and '.join(edits)}")
+    fix = ", and ".join(edits)
+    if new.gpu and new.gpu is not old.gpu:
+        fix = f"if it can do with the request of {new.gpu.name}, {fix}; or else run it in a pod of its own"
+        return Finding(path, f"{verdict}, since it cannot count this init container with the rest; {fix}")
+    return Finding(path, f"{verdict}, since {_cause(old, first, settings)}; {fix}")
 
 
 def _cause(asker: _Asker, name: str, settings: Settings) -> str:

@@ -385,6 +385,7 @@ def queues():
         [{COUNT: 2, MEMORY: 2048}, {MEMORY: 1024}],
     ):
         yield Case(pod_of(*containers, labels=queued))
+    yield Case(pod({COUNT: 2, MEMORY: 2048}, labels=queued, initContainers=[container("first", 4096)]))
     yield Case(pod(2048, {names.MIG: "require"}, queued), MIG, [node("n", *instances("n", 9984))])
     yield Case(pod(2048, {"kueue.x-k8s.io/podset-required-topology": "kubernetes.io/hostname"}, queued))
     tainted = {**node("n", 16384), "spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}

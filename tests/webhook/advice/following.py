@@ -235,6 +235,11 @@ def _keep_one_container(edit):
     del edit.spec["containers"][1:]
 
 
+@step("run it in a pod of its own")
+def _drop_the_init_container(edit):
+    edit.container.pop("resources")
+
+
 @step("write (keys and values|a list|a string)")
 def _retype(edit, kind):
     edit.set({"keys and values": {}, "a list": [], "a string": ""}[kind])

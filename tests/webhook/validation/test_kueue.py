@@ -74,6 +74,14 @@ MEASURED = {
     "init-wide": ([init({MEMORY: 16384}), {COUNT: 2, MEMORY: 8192}], (32768, 0, 0), "24576 MiB"),
     "init-two-apps": ([init({MEMORY: 16384}), {MEMORY: 8192}, {MEMORY: 8192}], (16384, 0, 0), None),
     "init-big-apps": ([init({MEMORY: 20000}), {MEMORY: 13000}, {MEMORY: 13000}], (26000, 0, 0), "33000 MiB"),
+    "init-whole": ([init({COUNT: 1}), {MEMORY: 2048}], (2048, 0, 0), "1 whole card"),
+    "init-then-whole": ([init({MEMORY: 1024}), {COUNT: 2}], (2048, 0, 0), "2 whole cards"),
+    "init-two-cards": ([init({COUNT: 2, MEMORY: 1024}), {MEMORY: 8192}], (16384, 0, 0), "9216 MiB"),
+    "init-cores": (
+        [init({MEMORY: 1024, CORES: 90}), {COUNT: 2, MEMORY: 4096, CORES: 10}],
+        (8192, 180, 0),
+        "8192 MiB and 100 cores",
+    ),
     "sidecar": ([sidecar({MEMORY: 1024}), {MEMORY: 4096}], (5120, 0, 0), None),
     "sidecar-counted": ([sidecar({COUNT: 1, MEMORY: 1024}), {COUNT: 1, MEMORY: 4096}], (10240, 0, 0), "5120 MiB"),
     "sidecar-init": ([sidecar({MEMORY: 1024}), init({MEMORY: 8192}), {MEMORY: 4096}], (9216, 0, 0), None),
@@ -140,9 +148,8 @@ def test_only_a_wrong_charge_draws_a_warning_and_its_advice_ends_it(shape, make)
     for finding in findings:
         assert f"a pod that holds {held}, " in finding.message
         assert ("never admit" if charge is None else f"charge {charge[0]} MiB" if charge[0] else "") in finding.message
-    # Which of its containers a pod with an init container keeps is not for a test to guess.
-    if findings and not (shape.startswith("init") and "split the pod" in findings[0].message):
-        assert about_kueue(follow(case, findings, 0)) == []
+    for choice in (0, 1) if findings else ():
+        assert about_kueue(follow(case, findings, choice)) == []
 
 
 LIMITS = st.fixed_dictionaries(
@@ -157,9 +164,13 @@ LIMITS = st.fixed_dictionaries(
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(LIMITS, min_size=1, max_size=3), st.sampled_from(["claim", "ignore"]))
-def test_after_the_advice_a_pod_is_still_ours_and_counted_right(containers, whole):
-    case = Case(job(*containers), {"wholeGpuPods": whole}, CLUSTER)
+@given(
+    st.lists(LIMITS.map(init) | LIMITS.map(sidecar), max_size=2),
+    st.lists(LIMITS, min_size=1, max_size=3),
+    st.sampled_from(["claim", "ignore"]),
+)
+def test_after_the_advice_a_pod_is_still_ours_and_counted_right(before, containers, whole):
+    case = Case(job(*before, *containers), {"wholeGpuPods": whole}, CLUSTER)
     assume(not case.answer().problems)
     findings = about_kueue(case)
     if findings and "split the pod" not in findings[0].message:
@@ -179,6 +190,17 @@ def test_a_warning_names_the_field_both_amounts_and_what_to_write():
     assert said(job({PERCENT: 25})) == [
         f"{at}[{PERCENT}]: Kueue would never admit a pod that holds 6144 MiB on cards of 24576 MiB, "
         f"since it cannot count a percentage; remove it, and set {MEMORY}: 6144"
+    ]
+
+
+def test_an_init_container_is_told_what_to_ask_for_and_a_harmless_count_stays():
+    (warning,) = said(job(init({MEMORY: 16384}), {COUNT: 2, MEMORY: 8192}))
+    assert warning.startswith("spec.template.spec.initContainers[0]")
+    assert warning.endswith(f"the request of c1, write 8192, and set {COUNT}: 2; or else run it in a pod of its own")
+
+    both = said(job(init({MEMORY: "2Gi"}), {COUNT: 1, MEMORY: "4Gi"}))
+    assert [each.partition("since ")[2] for each in both] == [
+        f"it takes bytes for MiB; write {mib}" for mib in (2048, 4096)
     ]
 
 
