@@ -78,7 +78,7 @@ class Pod:
             runtime_class=spec.get("runtimeClassName") or "",
             resources=frozenset(name for c in containers_of(spec) for name, n in c.limits.items() if str(n) != "0"),
             running=status.get("phase") == "Running",
-            controller=f"{owner['kind']} {owner['name']}"[:320] if (owner := controller_of(pod)) else "",
+            controller=_controller(pod),
             record=record,
             record_problem=problem,
             held=held,
@@ -144,3 +144,14 @@ class NodePods:
             self._departed[pod.key] = uid
             if len(self._departed) > _REMEMBERED_NAMES:
                 del self._departed[next(iter(self._departed))]
+
+
+def _controller(pod: Object) -> str:
+    """The kind and name of what to scale down. A Deployment would undo a change to its ReplicaSet."""
+    if not (owner := controller_of(pod)):
+        return ""
+    kind, name = owner["kind"], owner["name"]
+    suffix = f"-{mapping(pod, 'metadata', 'labels').get('pod-template-hash')}"
+    if kind == "ReplicaSet" and name.endswith(suffix):
+        kind, name = "Deployment", name.removesuffix(suffix)
+    return f"{kind} {name}"[:320]

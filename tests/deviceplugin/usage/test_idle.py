@@ -95,6 +95,9 @@ def test_only_a_controlling_owner_counts():
     owner = {"kind": "Job", "name": "train"}
     assert pod("p", ownerReferences=[owner]).controller == ""
     assert pod("p", ownerReferences=[{**owner, "controller": True}]).controller == "Job train"
+    replica_set = [{**owner, "controller": True, "kind": "ReplicaSet", "name": "web-7d7b"}]
+    assert pod("p", ownerReferences=replica_set).controller == "ReplicaSet web-7d7b"
+    assert pod("p", ownerReferences=replica_set, labels={"pod-template-hash": "7d7b"}).controller == "Deployment web"
 
 
 @given(st.lists(st.sampled_from([None, "1s", "45m", "2h", "soon"]), min_size=30, max_size=30))
