@@ -6,7 +6,7 @@ import typer
 from rich.text import Text
 
 from gpuslice.cli.inspection.cards import visible_nodes, visible_waiting
-from gpuslice.cli.inspection.invocation import Format, InstallNamespaceInFull, Output, Release, on_cluster
+from gpuslice.cli.inspection.invocation import AsUser, Format, InstallNamespaceInFull, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, Piece, duration, print_json, seconds_since, styled
 from gpuslice.cli.inspection.visible import read_visible
 from gpuslice.cli.options import Context, Kubeconfig
@@ -27,6 +27,7 @@ def status(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     install_namespace: InstallNamespaceInFull = None,
+    as_user: AsUser = None,
 ) -> None:
     """Show every card with its tenants, and the pods that wait. A tenant sees their own namespace."""
 
@@ -35,7 +36,7 @@ def status(
         report = {**cluster.about(), "nodes": visible_nodes(cluster), "waiting": visible_waiting(cluster)}
         return report, cluster.namespace
 
-    report, shown = on_cluster(kubeconfig, context, look)
+    report, shown = on_cluster(kubeconfig, context, look, as_user=as_user)
     if output is Format.JSON:
         print_json(report)
         return

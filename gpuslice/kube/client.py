@@ -186,8 +186,12 @@ def _failure(method: str, path: str, status: int, body: bytes) -> KubeError:
 
 
 @asynccontextmanager
-async def connect(kubeconfig: str | os.PathLike[str] | None, context: str | None = None) -> AsyncIterator[Kube]:
+async def connect(
+    kubeconfig: str | os.PathLike[str] | None, context: str | None = None, as_user: str | None = None
+) -> AsyncIterator[Kube]:
     credentials = await load_credentials(kubeconfig, context)
+    if as_user:
+        credentials = credentials.acting_as(as_user)
     # No pool limit: a burst of Bindings must not queue the Lease check or a watch behind it.
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "gpuslice"}) as session:

@@ -3,7 +3,7 @@
 import os
 import ssl
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 from urllib.request import getproxies_environment
@@ -55,6 +55,12 @@ class Credentials:
             self._plugin_tls.clear()
             self._plugin_tls[key_pair] = _with_key_pair(_tls_context(self._configuration), key_pair)
         return Proof(headers, self._plugin_tls[key_pair])
+
+    def acting_as(self, user: str) -> "Credentials":
+        """These credentials, impersonating `user` in place of whom the kubeconfig names."""
+        if not user.isprintable():
+            raise KubeError(f"cannot act as {user!r}; write a user's name")
+        return replace(self, _impersonation=impersonation_headers({"as": user}))
 
     def rejected(self) -> None:
         """Drops the exec plugin's credential after a 401: it can be revoked, or expire with no stated time."""

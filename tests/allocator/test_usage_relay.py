@@ -93,6 +93,7 @@ def test_a_reader_is_told_why_use_is_unknown(cluster, tenant):
         return cluster.plane.background.call(read_usage(tenant.kube, cluster.sandbox.install, pods=["uid"]))
 
     unreached = "the API server got no answer from the port `usage` of Service gpuslice-system/gpuslice"
+    unreached += "; `serve` is down, or the control plane may not reach that port"
     assert read() == (UsageReport(), f"Use is unknown: {unreached}.")
     binding = object_path("rbac.authorization.k8s.io/v1", "rolebindings", "gpuslice-tenants", "gpuslice-system")
     cluster.api.delete(binding)

@@ -75,7 +75,7 @@ def viewer(teams):
 
 def test_an_operator_sees_every_namespace_with_its_quota(teams):
     report = run_json(teams.cluster.kubeconfig, "top", "ns")
-    assert not report["limited"] and report["notes"][0].startswith("Use is unknown")
+    assert not report["limited"] and report["notes"][0].startswith("Use is unknown: simulated nodes")
     rows = {
         row["name"]: (row["memoryMiB"]["granted"], row["waiting"], [(q["charged"], q["hard"]) for q in row["quotas"]])
         for row in report["namespaces"]
@@ -99,6 +99,38 @@ def test_namespaces_are_chosen_as_in_kubectl(teams):
     assert run(teams.cluster.kubeconfig, "top", "pods").stdout == "No pod in namespace default holds a share.\n"
     with pytest.raises(GpusliceError, match="write cards, pods or namespaces"):
         run(teams.cluster.kubeconfig, "top", "nodes")
+    with pytest.raises(GpusliceError, match="'team-a/mine' is no namespace's name"):
+        run(teams.cluster.kubeconfig, "status", "-n", "team-a/mine")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["pods mine -n team-a", "pods mine -A", "pods team-a/mine", "namespaces team-a"],
+)
+def test_a_name_chooses_one_row(teams, arguments):
+    kind, *rest = arguments.split()
+    (row,) = run_json(teams.cluster.kubeconfig, "top", kind, *rest)[kind]
+    assert row["memoryMiB"]["granted"] == 10240
+
+
+def test_a_name_chooses_a_nodes_cards_and_one_that_matches_nothing_is_an_error(teams):
+    kubeconfig = teams.cluster.kubeconfig
+    cards = run_json(kubeconfig, "top", "cards")["cards"]
+    node = cards[0]["node"]
+    assert run_json(kubeconfig, "top", "cards", node)["cards"] == [card for card in cards if card["node"] == node]
+    with pytest.raises(GpusliceError, match=r"^no node 'nope' has a card; leave out"):
+        run(kubeconfig, "top", "cards", "nope")
+    with pytest.raises(GpusliceError, match=r"^no pod 'next' in namespace 'team-a' holds a share; .*gpuslice explain"):
+        run(kubeconfig, "top", "pods", "team-a/next")
+
+
+@pytest.mark.parametrize("view", [["status"], ["top", "pods"], ["explain", "next"]], ids=" ".join)
+def test_an_operator_can_look_as_a_tenant_and_a_tenant_as_nobody_else(teams, viewer, view):
+    arguments = [*view, "-n", "team-a", "--as"]
+    text = run(teams.cluster.kubeconfig, *arguments, "viewer").stdout
+    assert LIMITED in text or 'User "viewer" cannot list resource "nodes"' in text
+    with pytest.raises(GpusliceError, match=r'^permission denied: User "viewer" cannot impersonate'):
+        run(viewer, *arguments, "admin")
 
 
 @pytest.mark.parametrize("view", [*VIEWS, ["top", "pods", "-A"]], ids=" ".join)

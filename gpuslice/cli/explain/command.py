@@ -22,7 +22,15 @@ from gpuslice.cli.explain.workloads import (
     standing_refusal,
 )
 from gpuslice.cli.inspection.installs import find_install, read_settings
-from gpuslice.cli.inspection.invocation import Format, Output, Release, missing_permission, on_cluster, unless_refused
+from gpuslice.cli.inspection.invocation import (
+    AsUser,
+    Format,
+    Output,
+    Release,
+    missing_permission,
+    on_cluster,
+    unless_refused,
+)
 from gpuslice.cli.inspection.lease import why_scheduler_is_down
 from gpuslice.cli.inspection.pod_state import event_time, list_events, scheduler_message, with_message
 from gpuslice.cli.inspection.terminal import Page, duration, print_json, seconds_since, styled
@@ -48,6 +56,7 @@ def explain(
     output: Output = Format.TEXT,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
+    as_user: AsUser = None,
 ) -> None:
     """Say why a pod waits or failed, and what would fix it."""
     prefix, _, name = pod.rpartition("/")
@@ -97,7 +106,7 @@ def explain(
             "events": [{"time": event_time(e), "reason": e.get("reason"), "message": e.get("message")} for e in news],
         }
 
-    report = on_cluster(kubeconfig, context, look)
+    report = on_cluster(kubeconfig, context, look, as_user=as_user)
     if output is Format.JSON:
         print_json(report)
     else:

@@ -26,6 +26,7 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The output forma
 Release = Annotated[
     str | None, typer.Option("--release", metavar="NAME", help="The Helm release, where a cluster has several.")
 ]
+AsUser = Annotated[str | None, typer.Option("--as", metavar="USER", help="Impersonate this user, as kubectl does.")]
 InstallNamespace = Annotated[
     str | None,
     typer.Option("--namespace", "-n", metavar="NAME", help="The namespace of the install. Default: look in all."),
@@ -47,11 +48,12 @@ def on_cluster(
     context: str | None,
     work: Callable[[Kube], Awaitable[T]],
     if_forbidden: str = "check --context and -n, or ask for that permission",
+    as_user: str | None = None,
 ) -> T:
     """Runs `work` on a connection. `if_forbidden` is the advice for a user who lacks a permission that it needs."""
 
     async def connected() -> T:
-        async with connect(kubeconfig, context) as kube:
+        async with connect(kubeconfig, context, as_user) as kube:
             return await work(kube)
 
     try:

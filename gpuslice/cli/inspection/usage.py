@@ -50,7 +50,8 @@ def _cause(error: Exception, install: Install) -> str:
         return f"the device plugins took over {_PATIENCE_SECONDS} s to answer"
     if isinstance(error, Refused) and error.status == 403:
         return f"you may not ask {service}; an operator can add your group to the chart's tenantGroups"
-    return f"the API server got no answer from the port `{USAGE_PORT}` of {service}"
+    why = "`serve` is down, or the control plane may not reach that port"
+    return f"the API server got no answer from the port `{USAGE_PORT}` of {service}; {why}"
 
 
 def _about_silent_nodes(answers: list[UsageAnswer]) -> str | None:

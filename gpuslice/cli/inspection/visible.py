@@ -1,5 +1,6 @@
 """Reads as much of the cluster as the user may: all of it for an operator, and one namespace for a tenant."""
 
+import re
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -18,6 +19,7 @@ from gpuslice.kube.errors import Refused
 from gpuslice.kube.paths import NODES, UNFINISHED, object_path, pod_path
 
 T = TypeVar("T")
+_NAMESPACE_NAME = re.compile("[-a-z0-9]+")
 
 
 @dataclass
@@ -71,6 +73,8 @@ async def read_visible(
     kube: Kube, release: str | None, install_namespace: str | None, *, shown: str | None, own: str | None
 ) -> VisibleCluster:
     """Reads the cluster, to show namespace `shown` or all. A tenant gets `own`, by default the context's namespace."""
+    if own and not _NAMESPACE_NAME.fullmatch(own):
+        raise GpusliceError(f"{quoted(own)} is no namespace's name, which has only lower-case letters, digits and -")
     install = await find_install(kube, release, install_namespace)
     settings = await unless_forbidden(read_settings(kube, install))
     ledger = ConfiguredLedger(settings or assumed_settings())
@@ -111,6 +115,7 @@ async def unless_forbidden(request: Awaitable[T]) -> T | None:
     try:
         return await request
     except Refused as refusal:
-        if refusal.status != 403:
+        # Who may not impersonate is no tenant.
+        if refusal.status != 403 or "cannot impersonate" in str(refusal):
             raise
         return None

@@ -52,7 +52,7 @@ def show_pods(page: Page, pods: list[Json], *, with_namespace: bool) -> None:
         idle = pod["idleSeconds"]
         idle_for = "?" if idle is None else duration(idle) if idle >= _LEAST_IDLE_SECONDS else "-"
         cells = [_figure(pod["peakMemoryMiB"]), idle_for] if measured else []
-        return _Row(name, pod, {}, cells, list(_pod_remarks(pod, brief=with_namespace)))
+        return _Row(name, pod, {}, cells, list(_pod_remarks(pod, brief=with_namespace and len(pods) > 1)))
 
     measured = any(pod["observedSeconds"] is not None for pod in pods)
     _show(page, "pod", ["PEAK MiB", "IDLE"] if measured else [], pods, row)
@@ -63,6 +63,8 @@ def _pod_remarks(pod: Json, *, brief: bool) -> Iterator[tuple[Piece, str]]:
         yield styled("unreadable: ", "red"), pod["problem"]
     if pod["terminating"]:
         yield styled("terminating: ", "dim"), "it keeps its share until it has gone"
+    elif pod["starting"]:
+        yield styled("not running yet: ", "dim"), "it holds its share, and has no idle time until it runs"
     for over in pod["overShare"] or ():
         use = f"{over['container']} uses {over['used']} {_UNITS[over['resource']]} of {over['granted']}"
         yield styled("over its share: ", "red" if over["resource"] == "memoryMiB" else "yellow"), use
@@ -71,7 +73,7 @@ def _pod_remarks(pod: Json, *, brief: bool) -> Iterator[tuple[Piece, str]]:
         if changes:
             advice = "; ".join(filter(None, (", ".join(changes), suggestion["remark"])))
             yield styled(f"suggested for {suggestion['container']}: ", "cyan"), advice
-        elif pod["overShare"] or not brief:
+        elif pod["overShare"] or not (brief or pod["starting"]):
             yield styled(f"no suggestion for {suggestion['container']}: ", "dim"), suggestion["remark"]
 
 

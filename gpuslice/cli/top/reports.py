@@ -16,7 +16,7 @@ from gpuslice.core.objects import Pod
 from gpuslice.core.pods import containers_of
 from gpuslice.core.quantity import MIB
 from gpuslice.core.quota import Cap, CapUse, granted
-from gpuslice.core.rawjson import Json
+from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.usage import CardUsage, PodUsage, ShareUsage, UsageReport
 
 # A container's part of a card's time is precise only over minutes.
@@ -79,6 +79,7 @@ def _pod(pod: Pod, cluster: VisibleCluster, usage: UsageReport) -> Json:
         "node": info.node,
         "cards": [grant.uuid for grant in info.grants],
         "terminating": info.ends_at is not None,
+        "starting": mapping(pod, "status").get("phase") == "Pending",
         **_amounts(info.grants, use),
         "peakMemoryMiB": None,
         "peakCores": None,
@@ -137,7 +138,7 @@ def _over_share(grants: Mapping[str, tuple[Grant, ...]], use: PodUsage, toleranc
 
 def namespace_reports(cluster: VisibleCluster, usage: UsageReport) -> list[Json]:
     """Each namespace that has GPU pods or a GPU quota, the one with most memory first."""
-    pods: dict[str, list[Json]] = {cluster.namespace: []} if cluster.namespace else {}
+    pods: dict[str, list[Json]] = {}
     for pod in _holders(cluster):
         pods.setdefault(pod.namespace, []).append(_amounts(pod.grants, usage.pods.get(pod.uid, _UNMEASURED)))
     waiting = Counter(pod["namespace"] for pod in visible_waiting(cluster))

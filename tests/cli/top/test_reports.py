@@ -104,8 +104,24 @@ research/new       ▒▒         2048         0
 ▒ granted  ░ free
 3 pods: 14336 MiB granted; 70 cores granted.
 Use is unknown: why.
+Not listed: 1 pod waiting for a share; `gpuslice status` says why.
 """
     assert printed("pods", teams(), UsageReport(), "Use is unknown: why.") == expected
+
+
+def test_a_pod_that_never_starts_is_told_from_one_that_works(printed):
+    stuck = running("stuck", 1024) | {"status": {"phase": "Pending"}}
+    usage = UsageReport(pods={"uid-stuck": using(share(0, 0), idle=None, observed=0)})
+    text = printed("pods", visible(node("n", CARD_MIB), stuck, namespace="default"), usage)
+    assert "not running yet: it holds its share" in text and "no suggestion" not in text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_namespace_with_nothing_has_no_row_since_it_may_be_misspelt(printed, kind):
+    assert (
+        printed(kind, visible(node("n", CARD_MIB), running("p", 1024), namespace="nope"))
+        == "No pod in namespace nope holds a share.\n"
+    )
 
 
 def test_json_has_null_for_what_is_unknown_and_the_same_keys():
