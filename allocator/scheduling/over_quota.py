@@ -1,17 +1,18 @@
 """Tells whether a pod that fits none of some rooms waits for its namespace's quota, and with which numbers."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from allocator.state.demand import Demand
 from allocator.state.fit import Effort, TooComplex, assign, fit, is_open_to
-from allocator.state.room import CardRoom, NodeRoom, granted_in
+from allocator.state.room import CardRoom, NodeRoom, by_room, granted_in
 from gpuslice.core.quota import CapUse, Granted, OverQuota, least_granted, over_quota
 from gpuslice.core.request.model import ALL_CORES, PodRequest, Share
 
-_STEPS_PER_KIND = 1000
+# For one search. Filter makes one for each room, with no pause.
+_STEPS = 1000
 
 
 class QuotaVerdict(NamedTuple):
@@ -42,11 +43,11 @@ def least_in(demand: Demand, room: NodeRoom) -> Granted | None:
 def _least_on(request: PodRequest, cards: tuple[CardRoom, ...]) -> Granted | None:
     """Tries ever less memory, since the cards decide which containers can share one."""
     bound = least_granted(request, accepted_sizes(request, [NodeRoom(cards)]))
-    effort, least, trial = Effort(patience=_STEPS_PER_KIND), None, request
+    effort, least, trial = Effort(patience=_STEPS), None, request
     try:
         while assignment := assign(trial, cards, _cheapest, effort):
             least = bound._replace(memory_mib=granted_in(request, assignment, cards).memory_mib)
-            if least == bound or effort.steps > _STEPS_PER_KIND:
+            if least == bound or effort.steps > _STEPS:
                 return bound
             trial = replace(request, allowance=(least.memory_mib - 1, ALL_CORES * len(cards)))
     except TooComplex:
@@ -54,23 +55,18 @@ def _least_on(request: PodRequest, cards: tuple[CardRoom, ...]) -> Granted | Non
     return least
 
 
-def quota_verdict(
-    demand: Demand,
-    uses: Sequence[CapUse],
-    rooms: Collection[NodeRoom],
-    least_of: Callable[[NodeRoom], Granted | None] | None = None,
-) -> QuotaVerdict | None:
+def quota_verdict(demand: Demand, uses: Sequence[CapUse], rooms: Collection[NodeRoom]) -> QuotaVerdict | None:
     """The quota is the cause if no free room would help, or if the pod would be placed now without it.
 
-    `demand` is the pod's own, with no allowance. `least_of` may stand in for `least_in`, to cache it.
+    `demand` is the pod's own, with no allowance.
     """
     if not uses:
         return None
-    judge, least_of = cache(partial(over_quota, uses)), least_of or partial(least_in, demand)
+    judge, least_of, taken_in = cache(partial(over_quota, uses)), _LEAST(demand), _GRANTED_NOW(demand)
     found = {room: judge(least) for room in rooms if (least := least_of(room))}
     could_fit = None in found.values()
     if could_fit:
-        found = {room: judge(taken) for room in found if (taken := granted_now(demand, room))}
+        found = {room: judge(taken) for room in found if (taken := taken_in(room))}
     if not (blocked := {room: over for room, over in found.items() if over}):
         return None
     closest = min(blocked.values(), key=lambda over: (over.never_fits, over.wanted - over.cap.hard + over.used))
@@ -80,7 +76,7 @@ def quota_verdict(
 def granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
     """What the pod would be granted of the room's free cards, smallest first. None if it does not fit."""
     try:
-        assignment = fit(demand, room, _cheapest)
+        assignment = fit(demand, room, _cheapest, Effort(patience=_STEPS))
     except TooComplex:
         return None
     return granted_in(demand.request, assignment, room.cards) if demand.request and assignment else None
@@ -88,3 +84,6 @@ def granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
 
 def _cheapest(card: CardRoom, share: Share) -> float:
     return share.memory_on(card.size_mib, card.mig)
+
+
+_LEAST, _GRANTED_NOW = by_room(least_in), by_room(granted_now)

@@ -3,23 +3,18 @@
 kube-scheduler asks again about every waiting pod after almost any event, so answers are kept until the ledger changes.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from allocator.scheduling.fit_errors import closest, fit_error
-from allocator.scheduling.over_quota import least_in, quota_verdict
+from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import Demand
 from allocator.state.ledger import Ledger
-from allocator.state.room import NodeRoom
+from allocator.state.room import by_room
 from gpuslice.core.quota import CapUse
 
-T = TypeVar("T")
-
 _ANSWERS_KEPT = 32
-_DEMANDS_KEPT = 16
 # The event reads "0/3 nodes are available: 2 node(s) lack GPU room: needs 8192 MiB, ...".
 _LACKS_ROOM = "node(s) lack GPU room: "
 _OFFERS_NONE = "node(s) offer this pod no GPU: "
@@ -38,17 +33,6 @@ def shared_set(nodes: frozenset[str]) -> frozenset[str]:
     return nodes
 
 
-def _by_room(compute: Callable[[Demand, NodeRoom], T]) -> Callable[[Demand], Callable[[NodeRoom], T]]:
-    """Caches `compute` for the latest demands. A room that no node has any more drops out by itself."""
-
-    @lru_cache(_DEMANDS_KEPT)
-    def for_demand(demand: Demand) -> Callable[[NodeRoom], T]:
-        known: WeakKeyDictionary[NodeRoom, tuple[T]] = WeakKeyDictionary()
-        return lambda room: (known.get(room) or known.setdefault(room, (compute(demand, room),)))[0]
-
-    return for_demand
-
-
 class Rejections:
     """`uses` are the caps that cover the pod. They are part of the question, so no answer outlives its numbers."""
 
@@ -57,7 +41,7 @@ class Rejections:
         self._placer = placer
         self._version = -1
         self._answers: dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection] = {}
-        self._errors, self._least = _by_room(fit_error), _by_room(least_in)
+        self._errors = by_room(fit_error)
 
     def standing(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str] | None:
         """The reasons last given for this demand and these nodes, if the ledger has not changed since."""
@@ -72,7 +56,7 @@ class Rejections:
             return answer
         rooms = self._placer.rooms_seen_by(demand, nodes)
         distinct, error_in = set(rooms.values()), self._errors(demand)
-        verdict = quota_verdict(demand, uses, distinct, self._least(demand))
+        verdict = quota_verdict(demand, uses, distinct)
         reasons = dict.fromkeys(verdict.rooms, _OVER_QUOTA + str(verdict.over)) if verdict else {}
         errors = {room: error_in(room) for room in distinct.difference(reasons)}
         # kube-scheduler lists every distinct reason, so nodes that fail alike all quote the closest one's numbers.

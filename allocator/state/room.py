@@ -5,15 +5,19 @@ Equal rooms are one object, so fit and cost are computed once for all the nodes 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from operator import attrgetter, gt
-from typing import NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
+from typing import NamedTuple, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from allocator.state.demand import IN_INIT, Demand
 from gpuslice.core.allocation import Grant
 from gpuslice.core.pods import peak
 from gpuslice.core.quota import Granted, granted
 from gpuslice.core.request.model import ALL_CORES, PodRequest
+
+T = TypeVar("T")
+_DEMANDS_KEPT = 16
 
 # For each GPU container, the positions of its cards in the room.
 Assignment: TypeAlias = tuple[tuple[int, ...], ...]
@@ -115,6 +119,17 @@ class NodeRoom:
 _all_fields = attrgetter(*(field.name for field in fields(NodeRoom)))
 _ROOMS: WeakValueDictionary[object, NodeRoom] = WeakValueDictionary()
 NO_ROOM = NodeRoom().shared()
+
+
+def by_room(compute: Callable[[Demand, NodeRoom], T]) -> Callable[[Demand], Callable[[NodeRoom], T]]:
+    """Caches `compute` for the latest demands. A room that no node has any more drops out by itself."""
+
+    @lru_cache(_DEMANDS_KEPT)
+    def for_demand(demand: Demand) -> Callable[[NodeRoom], T]:
+        known: WeakKeyDictionary[NodeRoom, tuple[T]] = WeakKeyDictionary()
+        return lambda room: (known.get(room) or known.setdefault(room, (compute(demand, room),)))[0]
+
+    return for_demand
 
 
 def held_mib(request: PodRequest, assignment: Assignment, cards: Sequence[CardRoom] | Mapping[int, CardRoom]) -> int:

@@ -14,10 +14,12 @@ from allocator.preemption.planning import plans
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.proposals import Proposal, ProposalReview
 from allocator.query.view import LedgerView
+from allocator.scheduling import over_quota
 from allocator.scheduling.over_quota import least_in
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import Scheduler
 from allocator.scheduling.unschedulable import UnschedulablePods
+from allocator.state.fit import fit
 from allocator.state.reservation import Stage
 from allocator.state.room import granted_in, taken_per_card
 from gpuslice.core.allocation import Grant
@@ -207,6 +209,19 @@ def test_a_pod_that_a_native_quota_holds_back_waits_for_quota_and_is_woken(freed
     else:
         bench.quota({key: "2Gi"})
     assert bench.woken() == ["p"]
+
+
+def test_a_pod_that_is_refused_again_is_searched_for_only_in_rooms_that_changed(monkeypatch):
+    bench = Bench(*(node(name, 16000 + n, 16000) for n, name in enumerate("abc")))
+    for name in "abc":
+        bench.ledger.observe_pod(of("other", tenant(name, f"{name}-0", 9000)))
+    bench.quota({MEMORY_CAP: 30000})
+    asked, searched = pod("p", 9000, 9000), []
+    monkeypatch.setattr(over_quota, "fit", lambda *args: searched.append(args[1]) or fit(*args))
+    assert "lack GPU room" in bench.place(asked)
+    bench.ledger.observe_pod(of("other", tenant("more", "a-0", 1)))
+    assert "lack GPU room" in bench.place(asked)
+    assert searched[3:] == [bench.ledger.rooms["a"]]
 
 
 def test_a_scoped_cap_counts_and_stops_only_its_own_pods():
