@@ -23,6 +23,7 @@ from gpuslice.cli.doctor.quotas import check_quotas
 from gpuslice.cli.doctor.scheduler import check_scheduler
 from gpuslice.cli.doctor.settings import check_settings
 from gpuslice.cli.doctor.unreadable import check_unreadable
+from gpuslice.cli.doctor.usage import check_usage
 from gpuslice.cli.inspection.installs import find_install
 from gpuslice.cli.inspection.invocation import Format, InstallNamespace, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, print_json, styled
@@ -39,7 +40,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "permissions": [check_permissions],
     "scheduler": [check_scheduler, check_device_classes],
     "webhook": [check_admission],
-    "device plugin": [check_plugin, check_idle_labels],
+    "device plugin": [check_plugin, check_idle_labels, check_usage],
     "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
     "quotas": [check_quotas],
     "other systems": [check_old_systems, check_kueue],

@@ -179,6 +179,14 @@ def test_a_namespace_that_asks_for_idle_evictions_to_no_effect(changes, value, p
     assert "in namespace default:" in found["problem"] and fix in found["fix"]
 
 
+def test_ready_pods_that_the_api_servers_proxy_cannot_reach(changes):
+    changes.add_nodes(gpu_node("labelled", labels=HAS_GPUS))
+    # On simulated nodes they get no address.
+    changes.install_workload("DaemonSet", PLUGIN)
+    changes.install_workload("Deployment", SCHEDULER)
+    assert "scheduler.usagePort" in finding(changes, "use-unknown", "no answer from the port")["fix"]
+
+
 def test_gpu_nodes_without_the_plugins_label(changes):
     labels = {"cloud.google.com/gke-accelerator": "nvidia-l4"}
     changes.add_nodes(Node("gke-1", labels=labels), Node("gke-2", labels=labels))
