@@ -44,7 +44,7 @@ class ShareUsage(_Part):
 class PodUsage(_Part):
     # By container name, then by card UUID.
     containers: dict[str, dict[str, ShareUsage]] = {}
-    # How long it has not computed: 0 while it does. None if it is not running, or a card of its cannot be measured.
+    # How long it has not computed: 0 while it does. None if a card of its cannot be measured.
     idle_seconds: _Seconds | None = None
     # How long the plugin has watched it run. That is less than its age if the plugin started later.
     observed_seconds: _Seconds = 0

@@ -64,7 +64,7 @@ def _pod_remarks(pod: Json, *, brief: bool) -> Iterator[tuple[Piece, str]]:
     if pod["terminating"]:
         yield styled("terminating: ", "dim"), "it keeps its share until it has gone"
     elif pod["starting"]:
-        yield styled("not running yet: ", "dim"), "it holds its share, and has no idle time until it runs"
+        yield styled("not running yet: ", "dim"), "it holds its share meanwhile"
     for over in pod["overShare"] or ():
         use = f"{over['container']} uses {over['used']} {_UNITS[over['resource']]} of {over['granted']}"
         yield styled("over its share: ", "red" if over["resource"] == "memoryMiB" else "yellow"), use

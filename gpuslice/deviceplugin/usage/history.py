@@ -110,8 +110,8 @@ class History:
 
     def _take_pod(self, pod: Pod, cards: Collection[str]) -> None:
         tenant = self.tenants[pod.uid]
-        if not tenant.pod.running:
-            # It may have started only just now.
+        if pod.running and not tenant.pod.running:
+            # A slow start is not held against a program that has only now begun.
             tenant.worked_at = self._now
         tenant.pod = pod
         for container, grants in pod.record.containers.items() if pod.record else ():
@@ -173,7 +173,7 @@ class History:
             for grant in pod.held
         ]
         ends = [each.span.end for each in latest if each and not each.blind]
-        if pod.running and ends and len(ends) == len(latest):
+        if ends and len(ends) == len(latest):
             # Up to the last measurement, and not to the present.
             tenant.idle = Idle(pod, tenant.worked_at, max(0.0, min(ends) - tenant.worked_at))
         else:

@@ -101,10 +101,10 @@ def test_a_pod_is_not_idle_while_one_of_its_cards_cannot_be_measured(other):
     assert shares.get(("main", other)) == (Share(memory_bytes=0, peak_memory_bytes=0) if other == "MIG-b" else None)
 
 
-def test_idle_time_starts_when_a_pod_runs_and_all_is_forgotten_when_it_ends():
+def test_a_pending_pod_is_idle_until_it_runs_and_all_is_forgotten_when_it_ends():
     node = Node(replace(QUIET, running=False, container_ids={}))
     node.run(20, {})
-    assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (None, 0)
+    assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (20, 0)
     node.pods = [QUIET]
     node.run(5, {})
     assert (node.of(QUIET).idle_seconds, node.of(QUIET).observed_seconds) == (4, 4)
