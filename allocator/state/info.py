@@ -14,6 +14,7 @@ from gpuslice.core import names
 from gpuslice.core.allocation import Grant, allocation_of
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import Finding, GpusliceError
+from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Node, Pod
 from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror, requests_during_resize
@@ -27,6 +28,7 @@ REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 CORDON = "node.kubernetes.io/unschedulable"
 _LARGEST_SHARED_BYTES = 4096
 _PLAIN_SCOPE = PodScope()
+_DEFAULT_SETTINGS = Settings()
 
 
 class Taint(NamedTuple):
@@ -88,6 +90,10 @@ class PodInfo:
     anti_affinity: tuple[str, ...] = ()
     # Decides which quotas cover it. Read only for a GPU pod.
     scope: PodScope = _PLAIN_SCOPE
+    # The group that it names. That can change, as when Volcano's controller annotates a pod that exists.
+    gang: Gang | None = None
+    # None where another object holds the size; see allocator.gangs.groups.
+    gang_size: int | None = None
 
     @property
     def key(self) -> str:
@@ -162,7 +168,7 @@ def _read_bound_pod(pod: Pod, plugin: Backend, settings: Settings) -> PodInfo:
         demand = replace(demand, resources=())
     if resizing := requests_during_resize(pod):
         demand = replace(demand, cpu_milli=resizing["cpu"], memory_bytes=resizing["memory"])
-    info = pod_info(pod, demand, pod["spec"]["nodeName"], holding)
+    info = pod_info(pod, demand, pod["spec"]["nodeName"], holding, settings)
     if not holding.grants:
         try:
             allocation_of(pod)
@@ -179,14 +185,17 @@ def _could_hold_cards(pod: Pod, settings: Settings) -> bool:
 def unbound_pod_info(pod: Pod, settings: Settings) -> tuple[PodInfo, tuple[Finding, ...]]:
     """Reads a pod that awaits a node, and lists what is wrong with its request."""
     demand, problems = read_demand(pod, settings)
-    return pod_info(pod, demand), problems
+    return pod_info(pod, demand, settings=settings), problems
 
 
-def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None = None) -> PodInfo:
+def pod_info(
+    pod: Pod, demand: Demand, node: str = "", holding: Holding | None = None, settings: Settings = _DEFAULT_SETTINGS
+) -> PodInfo:
     metadata = pod["metadata"]
     holding = holding or Holding()
     apart = sequence(pod, "spec", "affinity", "podAntiAffinity", REQUIRED)
     has_gpu = demand.request or holding.grants
+    gang, gang_size = membership_of(pod, settings) or (None, None)
     return PodInfo(
         uid=metadata["uid"],
         namespace=_shared_text(metadata["namespace"]),
@@ -203,6 +212,8 @@ def pod_info(pod: Pod, demand: Demand, node: str = "", holding: Holding | None =
         labels=_packed(mapping(metadata, "labels")) if has_gpu else b"{}",
         anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart[:MOST_KEPT]}),
         scope=pod_scope(pod["spec"], mapping(pod, "status").get("qosClass")) if has_gpu else _PLAIN_SCOPE,
+        gang=gang,
+        gang_size=gang_size,
     )
 
 

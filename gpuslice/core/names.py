@@ -22,6 +22,8 @@ USE_UUIDS = PREFIX + "use-uuids"
 AVOID_UUIDS = PREFIX + "avoid-uuids"
 POLICY = PREFIX + "policy"
 MIG = PREFIX + "mig"
+GANG = PREFIX + "gang"
+GANG_SIZE = PREFIX + "gang-size"
 # The label by which a namespace asks that its idle pods be evicted.
 EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
 # Beside it, the one that includes the pods that have a controller.

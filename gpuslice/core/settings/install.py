@@ -75,6 +75,8 @@ class Settings(Section):
     assumed_card_mib: int = Field(default=81920, ge=1, le=2**24)
     policy: Literal["pack", "spread"] = "pack"
     preemption: bool = True
+    # Kinds whose pods form gangs with no annotation. Some create workers only once the leader runs, so it is a choice.
+    gangs_from: tuple[Literal["LeaderWorkerSet", "JobSet"], ...] = ()
     device_plugin: Literal["gpuslice", Preset] = "gpuslice"
     # With another system's plugin: nodes may also run ours, so a cluster can change over one node at a time.
     moving_to_own_plugin: bool = False
