@@ -48,7 +48,7 @@ class Plugin:
         self._settings = settings
         self._kubelet = kubelet
         self._host = Root(host_root)
-        self._pods = NodePods(kube, node_name)
+        self._pods = NodePods(kube, node_name, settings)
         self._publisher = Publisher(kube, node_name)
         self._reporter = Reporter(kube, lambda: self._publisher.subject, settings.plugin.overuse)
         self._meter = Meter(settings.plugin.idle)

@@ -7,9 +7,11 @@ from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, Grant, allocation_of
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.objects import Object
 from gpuslice.core.pods import containers_of, controller_of, is_finished, is_unbacked_mirror
 from gpuslice.core.rawjson import mapping, sequence
+from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin.metrics import UNREADABLE
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Conflict, NotFound
@@ -22,6 +24,7 @@ COMPONENT = "gpuslice-device-plugin"
 
 _LIST_SECONDS = 5.0
 _REMEMBERED_NAMES = 1024
+_DEFAULT_SETTINGS = Settings()
 
 CREATE_AGAIN = "create the pod again and let gpuslice place it"
 
@@ -50,9 +53,10 @@ class Pod:
     running: bool = False
     # Such as `StatefulSet notebook`, if it has one.
     controller: str = ""
+    gang: Gang | None = None
 
     @classmethod
-    def read(cls, pod: Object) -> "Pod":
+    def read(cls, pod: Object, settings: Settings = _DEFAULT_SETTINGS) -> "Pod":
         """Reads a pod, and never fails: one with an unreadable record must keep its place in kubelet's order."""
         metadata, status = pod["metadata"], mapping(pod, "status")
         spec = {} if is_unbacked_mirror(pod) else mapping(pod, "spec")
@@ -79,6 +83,7 @@ class Pod:
             resources=frozenset(name for c in containers_of(spec) for name, n in c.limits.items() if str(n) != "0"),
             running=status.get("phase") == "Running",
             controller=_controller(pod),
+            gang=member.gang if (member := membership_of(pod, settings)) else None,
             record=record,
             record_problem=problem,
             held=held,
@@ -109,8 +114,9 @@ async def evict(kube: Kube, pod: Pod) -> bool:
 
 
 class NodePods:
-    def __init__(self, kube: Kube, node_name: str) -> None:
+    def __init__(self, kube: Kube, node_name: str, settings: Settings = _DEFAULT_SETTINGS) -> None:
         self._kube = kube
+        self._settings = settings
         self._on_this_node = {"fieldSelector": f"spec.nodeName={node_name}"}
         self.reflector = Reflector(kube, PODS, self._changed, self._removed, self._on_this_node)
         # By UID. It can lag behind kubelet.
@@ -121,7 +127,7 @@ class NodePods:
     async def list_now(self) -> dict[str, Pod]:
         """Lists the node's pods from the API server. Unlike `watched`, the result never lags behind kubelet."""
         listed = await self._kube.get(PODS, self._on_this_node, timeout=_LIST_SECONDS)
-        return {pod.uid: pod for pod in map(Pod.read, listed.get("items") or ())}
+        return {pod["metadata"]["uid"]: Pod.read(pod, self._settings) for pod in listed.get("items") or ()}
 
     def current(self) -> Collection[Pod] | None:
         """The watched pods, or None while the watch does not work."""
@@ -136,7 +142,7 @@ class NodePods:
         return self._departed.get(pod.key, pod.uid) != pod.uid
 
     def _changed(self, pod: Object) -> None:
-        self.watched[pod["metadata"]["uid"]] = Pod.read(pod)
+        self.watched[pod["metadata"]["uid"]] = Pod.read(pod, self._settings)
 
     def _removed(self, uid: str) -> None:
         if pod := self.watched.pop(uid, None):

@@ -37,6 +37,9 @@ class Step(Enum):
 def terms_for(pod: Pod, policy: IdlePolicy) -> Terms:
     if policy.problem:
         return Terms(None, f"{policy.problem}; {policy.fix}")
+    if policy.evict_after and pod.gang:
+        # A plugin sees one node, so it cannot tell that the whole gang is idle.
+        return Terms(None, f"it belongs to gang {pod.gang}, whose other members may be at work")
     if policy.evict_after and pod.controller and not policy.controlled:
         lacking = f"namespace {pod.namespace} lacks the label {names.EVICT_IDLE_CONTROLLED}=true"
         return Terms(None, f"its {pod.controller} may replace it, and {lacking}")

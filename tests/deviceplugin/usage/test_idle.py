@@ -8,6 +8,7 @@ from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.idle_policy import idle_policy, parse_duration
 from gpuslice.core.settings.install import settings_from
+from gpuslice.deviceplugin.pods import Pod
 from gpuslice.deviceplugin.usage.idle import Step, first_look, next_step, telling, terms_for, warning
 from tests.deviceplugin.builders import pod
 
@@ -122,3 +123,21 @@ def test_durations(text, seconds):
 def test_settings_that_would_mislead_are_refused(idle, saying):
     with pytest.raises(GpusliceError, match=saying):
         settings_from({"plugin": {"idle": idle}})
+
+
+@pytest.mark.parametrize(
+    ("metadata", "gangs_from", "spared"),
+    [
+        ({"annotations": {names.GANG: "train", names.GANG_SIZE: "2"}}, [], True),
+        ({"annotations": {names.GANG: "train", names.GANG_SIZE: "1"}}, [], False),
+        ({"labels": {"scheduling.x-k8s.io/pod-group": "train"}}, [], True),
+        ({"labels": {"jobset.sigs.k8s.io/jobset-name": "train"}}, ["JobSet"], True),
+        ({"labels": {"jobset.sigs.k8s.io/jobset-name": "train"}}, [], False),
+    ],
+)
+def test_a_member_of_a_gang_is_told_and_never_evicted(metadata, gangs_from, spared):
+    member = {"metadata": {"uid": "u", "namespace": "default", "name": "lab", **metadata}}
+    gang = Pod.read(member, settings_from({"gangsFrom": gangs_from})).gang
+    happened = story(lambda minute: "1h", tenant=replace(POD, gang=gang), evict=True)
+    assert (happened[60] == "evicted") != spared
+    assert ("It is not evicted: it belongs to gang 'train'" in happened[60]) == spared
