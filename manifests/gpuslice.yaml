@@ -278,6 +278,23 @@ rules:
   - list
   - watch
 - apiGroups:
+  - scheduling.k8s.io
+  - scheduling.x-k8s.io
+  - scheduling.sigs.k8s.io
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - workloads
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - ''
   resources:
   - pods/eviction

@@ -15,8 +15,11 @@ LARGEST_GANG = 10_000
 _LONGEST_NAME = 253
 
 COSCHEDULING_GROUP = "scheduling.x-k8s.io/pod-group"
-FORMER_COSCHEDULING_GROUP = "pod-group.scheduling.sigs.k8s.io/name"
-FORMER_COSCHEDULING_SIZE = "pod-group.scheduling.sigs.k8s.io/min-available"
+# Before its API group was renamed.
+FORMER_COSCHEDULING_GROUP = "pod-group.scheduling.sigs.k8s.io"
+# Before it had PodGroups.
+FIRST_COSCHEDULING_GROUP = "pod-group.scheduling.sigs.k8s.io/name"
+FIRST_COSCHEDULING_SIZE = "pod-group.scheduling.sigs.k8s.io/min-available"
 VOLCANO_GROUP = "scheduling.k8s.io/group-name"
 KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
 KUEUE_SIZE = "kueue.x-k8s.io/pod-group-total-count"
@@ -46,6 +49,11 @@ class Gang(NamedTuple):
     name: str
     # Tells apart gangs of one name, such as those of a Job and of the deleted Job that it replaces.
     instance: str = ""
+
+    @property
+    def group(self) -> "Gang":
+        """What a PodGroup or the like holds a size for. Several gangs can be instances of it."""
+        return self._replace(instance="")
 
     def __str__(self) -> str:
         return quoted(self.name)
@@ -118,15 +126,16 @@ def _memberships(pod: Mapping[str, object], settings: Settings, controller: str)
         name += "/" + _name(reference.get("podGroup"))
         yield member(Convention.KUBERNETES, name, instance=_name(reference.get("podGroupReplicaKey")))
 
-    if name := _name(labels.get(COSCHEDULING_GROUP)):
+    if name := _name(labels.get(COSCHEDULING_GROUP) or labels.get(FORMER_COSCHEDULING_GROUP)):
         yield member(Convention.COSCHEDULING, name)
-    if (name := _name(labels.get(FORMER_COSCHEDULING_GROUP))) and (
-        size := size_from(labels.get(FORMER_COSCHEDULING_SIZE))
-    ):
+    name = _name(labels.get(FIRST_COSCHEDULING_GROUP))
+    if name and (size := size_from(labels.get(FIRST_COSCHEDULING_SIZE))):
         yield member(Convention.COSCHEDULING, name, size)
 
     name = _name(annotations.get(KUEUE_GROUP) or labels.get(KUEUE_GROUP))
-    if name and (size := size_from(annotations.get(KUEUE_SIZE))) and annotations.get(KUEUE_FAST_ADMISSION) != "true":
+    # Kueue also groups a LeaderWorkerSet's pods, whose workers may come only after the leader. Those are opt-in.
+    may_come_in_turn = annotations.get(KUEUE_FAST_ADMISSION) == "true" or _LWS + "name" in labels
+    if name and (size := size_from(annotations.get(KUEUE_SIZE))) and not may_come_in_turn:
         yield member(Convention.KUEUE, name, size)
 
     # After Kueue, because Volcano's controller puts every pod of its scheduler in some group, by default of size 1.

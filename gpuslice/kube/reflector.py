@@ -79,12 +79,18 @@ class Reflector:
                 if time.monotonic() - opened < 1:
                     await asyncio.sleep(delay)
             except KubeError as error:
+                if self._is_lasting(error):
+                    raise
                 self._failing_since = self._failing_since or time.monotonic()
                 if isinstance(error, Expired):
                     version = None
                 log.log(logging.INFO if isinstance(error, Expired) else logging.WARNING, "%s; retrying", error)
                 await asyncio.sleep(delay * random.uniform(0.5, 1))
                 delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+
+    def _is_lasting(self, error: KubeError) -> bool:
+        """Whether to stop retrying after this failure."""
+        return False
 
     def _deliver(self, event: Json) -> str | None:
         if event["type"] == "OPENED":

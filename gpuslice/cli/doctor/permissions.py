@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.core.errors import listed
+from gpuslice.core.group_kinds import group_kinds
 from gpuslice.core.names import Install
 from gpuslice.core.rawjson import sequence
 from gpuslice.core.settings.install import Settings
@@ -37,6 +38,8 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
     yield from _each("get", "deployments.apps")
     yield from _each("list watch", "priorityclasses.scheduling.k8s.io")
     yield from _each("list watch", "deviceclasses.resource.k8s.io")
+    for group_kind in group_kinds(settings):
+        yield from _each("list watch", group_kind.resource)
     yield from _each("get update", "leases.coordination.k8s.io", install.scheduler, install.namespace)
     for kind in ("mutating", "validating"):
         resource = f"{kind}webhookconfigurations.admissionregistration.k8s.io"

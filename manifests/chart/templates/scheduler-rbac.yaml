@@ -41,6 +41,18 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
     verbs: [list, watch]
+  # For the sizes of gangs. A rule for a kind that the cluster lacks does nothing.
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io, scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [workloads]
+    verbs: [list, watch]
+  {{- if has "JobSet" (dig "gangsFrom" list $settings | default list) }}
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [list, watch]
+  {{- end }}
   {{- $preempts := include "gpuslice.isOn" (dig "preemption" true $settings) }}
   {{- if or $preempts (include "gpuslice.usesOtherPlugin" .) }}
   # For preemption, and for a pod that another system's plugin has not taken up in time.

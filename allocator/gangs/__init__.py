@@ -1,0 +1,1 @@
+"""Places the pods of a gang all together, or not at all."""
