@@ -27,6 +27,11 @@ class FitError(NamedTuple):
     def of(cls, before: str, available: int, after: str) -> "FitError":
         return cls(before + _NUMBER + after, max(0, available))
 
+    @property
+    def opening(self) -> str:
+        """The words before the number."""
+        return self.wording.partition(_NUMBER)[0]
+
     def __str__(self) -> str:
         return self.wording.replace(_NUMBER, str(self.available))
 
@@ -47,20 +52,35 @@ def is_kept_off_by_outside_use(demand: Demand, room: NodeRoom) -> bool:
     return fits(demand, room.without_outside_use(), Effort(patience=4 * len(demand.request.containers)))
 
 
+def node_error(demand: Demand, room: NodeRoom) -> FitError | None:
+    """Why the node offers the pod no card, where that does not depend on what its cards hold."""
+    if (request := demand.request) is None:
+        return None
+    wanted = _wanted(request, room.cards)
+    if room.closed:
+        cause = room.closed
+    elif not room.cards:
+        cause = "no GPU is offered here"
+    elif not demand.names(room.trigger):
+        cause = f"the pod lacks {room.trigger}, so it was created without the webhook; create it again"
+        if room.trigger != names.SLOT:
+            cause = f"the device plugin here serves only pods that name {room.trigger}"
+    elif all(request.selector.mig not in (None, card.mig) for card in room.cards):
+        wish, which = ("requires a MIG instance", "no") if request.selector.mig else ("avoids MIG instances", "every")
+        cause = f"the pod {wish}, and {which} card here is one"
+    elif not wanted:
+        cause = "no card matches the pod's model and UUID annotations"
+    elif not any(card.usable for card in wanted):
+        cause = NO_USABLE_CARD
+    else:
+        return None
+    return FitError(cause, for_want_of_room=False)
+
+
 def _first_error(demand: Demand, room: NodeRoom) -> FitError:
     request = demand.request
-    if request is not None:
-        if room.closed:
-            return FitError(room.closed, for_want_of_room=False)
-        if not room.cards:
-            return FitError("no GPU is offered here", for_want_of_room=False)
-        if not demand.names(room.trigger):
-            cause = f"the pod lacks {room.trigger}, so it was created without the webhook; create it again"
-            if room.trigger != names.SLOT:
-                cause = f"the device plugin here serves only pods that name {room.trigger}"
-            return FitError(cause, for_want_of_room=False)
-        if found := _card_error(request, room.cards):
-            return found
+    if request and (found := node_error(demand, room) or _card_error(request, room.cards)):
+        return found
     if short := short_resource(demand, room):
         name, amount, left = short
         if name.startswith(IN_INIT):
@@ -102,16 +122,12 @@ def closest(shortfalls: Iterable[FitError]) -> dict[str, FitError]:
     return best
 
 
+def _wanted(request: PodRequest, cards: tuple[CardRoom, ...]) -> list[CardRoom]:
+    return [card for card in cards if card.selected and request.selector.accepts_kind(card.model, card.mig)]
+
+
 def _card_error(request: PodRequest, cards: tuple[CardRoom, ...]) -> FitError | None:
-    wanted = [card for card in cards if card.selected and request.selector.accepts_kind(card.model, card.mig)]
-    if all(request.selector.mig not in (None, card.mig) for card in cards):
-        wish, which = ("requires a MIG instance", "no") if request.selector.mig else ("avoids MIG instances", "every")
-        return FitError(f"the pod {wish}, and {which} card here is one", for_want_of_room=False)
-    if not wanted:
-        return FitError("no card matches the pod's model and UUID annotations", for_want_of_room=False)
-    usable = [card for card in wanted if card.usable]
-    if not usable:
-        return FitError(NO_USABLE_CARD, for_want_of_room=False)
+    usable = [card for card in _wanted(request, cards) if card.usable]
     for container in request.containers:
         subject = f"container {container.name} needs" if len(request.containers) > 1 else "needs"
         if found := _share_error(subject, container.share, usable):

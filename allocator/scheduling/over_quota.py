@@ -20,6 +20,8 @@ class QuotaVerdict(NamedTuple):
     over: OverQuota
     # The rooms that it is kept out of for that reason.
     rooms: Collection[NodeRoom]
+    # With no cap it would still wait, or it waits for room on cards where it takes less.
+    lacks_room: bool = False
 
 
 def accepted_sizes(request: PodRequest, rooms: Iterable[NodeRoom]) -> set[tuple[int, bool]]:
@@ -70,7 +72,7 @@ def quota_verdict(demand: Demand, uses: Sequence[CapUse], rooms: Collection[Node
     if not (blocked := {room: over for room, over in found.items() if over}):
         return None
     closest = min(blocked.values(), key=lambda over: (over.never_fits, over.wanted - over.cap.hard + over.used))
-    return QuotaVerdict(closest._replace(less_elsewhere=could_fit), blocked)
+    return QuotaVerdict(closest._replace(less_elsewhere=could_fit), blocked, could_fit or not any(map(taken_in, found)))
 
 
 def granted_now(demand: Demand, room: NodeRoom) -> Granted | None:

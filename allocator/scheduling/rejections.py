@@ -3,28 +3,57 @@
 kube-scheduler asks again about every waiting pod after almost any event, so answers are kept until the ledger changes.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from allocator.scheduling.fit_errors import closest, fit_error
-from allocator.scheduling.over_quota import quota_verdict
+from allocator.scheduling.fit_errors import FitError, closest, fit_error, node_error
+from allocator.scheduling.over_quota import QuotaVerdict, quota_verdict
 from allocator.scheduling.placer import Placer
+from allocator.scheduling.steady import Reason, SteadyReasons
 from allocator.state.demand import Demand
 from allocator.state.ledger import Ledger
 from allocator.state.room import by_room
+from gpuslice.core.objects import Pod
 from gpuslice.core.quota import CapUse
 
 _ANSWERS_KEPT = 32
 # The event reads "0/3 nodes are available: 2 node(s) lack GPU room: needs 8192 MiB, ...".
-_LACKS_ROOM = "node(s) lack GPU room: "
-_OFFERS_NONE = "node(s) offer this pod no GPU: "
-_OVER_QUOTA = "node(s) would put the namespace over its GPU quota: "
+_NODES = "node(s) "
+_LACKS_ROOM = "lack GPU room: "
+_OFFERS_NONE = "offer this pod no GPU: "
+_OVER_QUOTA = "would put the namespace over its GPU quota: "
 
 
 class Rejection(NamedTuple):
     # By node.
     reasons: dict[str, str]
     for_quota: bool
+    # The one reason of all the nodes whose answer can change as pods come and go, and those nodes.
+    shared: Reason | None = None
+    sharing: tuple[str, ...] = ()
+
+
+def uncovered_reason(why: str) -> Reason:
+    """The reason for what `why_uncovered` says. Its first clause names the quota, and has no live number."""
+    return Reason(_NODES + _OVER_QUOTA + why, (_NODES + _OVER_QUOTA + why.partition(",")[0],))
+
+
+def _shared_reason(errors: Iterable[FitError], verdict: QuotaVerdict | None, uses: Iterable[CapUse]) -> Reason:
+    """Joins the quota's numbers and, for each kind of shortage, those of the node that comes closest."""
+    found = closest(errors).values()
+    parts = [_OVER_QUOTA + str(verdict.over)] if verdict else []
+    causes = [part.partition(",")[0] for part in parts] + [_OVER_QUOTA + str(use.cap) for use in uses if verdict]
+    if lacking := [str(error) for error in found if error.for_want_of_room]:
+        parts.append(_LACKS_ROOM + "; or ".join(lacking))
+        causes.append(_LACKS_ROOM)
+    for error in found:
+        if not error.for_want_of_room:
+            parts.append(_OFFERS_NONE + str(error))
+            causes.append(_OFFERS_NONE + error.opening)
+    if verdict is None or verdict.lacks_room:
+        causes.append(_LACKS_ROOM)
+    return Reason(_NODES + "; or ".join(parts), tuple(_NODES + cause for cause in dict.fromkeys(causes)))
 
 
 @lru_cache(maxsize=16)
@@ -41,7 +70,8 @@ class Rejections:
         self._placer = placer
         self._version = -1
         self._answers: dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection] = {}
-        self._errors = by_room(fit_error)
+        self._errors, self._node_errors = by_room(fit_error), by_room(node_error)
+        self.steady = SteadyReasons()
 
     def standing(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str] | None:
         """The reasons last given for this demand and these nodes, if the ledger has not changed since."""
@@ -55,21 +85,24 @@ class Rejections:
         if answer := self._current().get((demand, nodes, uses)):
             return answer
         rooms = self._placer.rooms_seen_by(demand, nodes)
-        distinct, error_in = set(rooms.values()), self._errors(demand)
+        distinct, error_in, node_error_in = set(rooms.values()), self._errors(demand), self._node_errors(demand)
         verdict = quota_verdict(demand, uses, distinct)
-        reasons = dict.fromkeys(verdict.rooms, _OVER_QUOTA + str(verdict.over)) if verdict else {}
-        errors = {room: error_in(room) for room in distinct.difference(reasons)}
-        # kube-scheduler lists every distinct reason, so nodes that fail alike all quote the closest one's numbers.
-        words = {
-            wording: (_LACKS_ROOM if found.for_want_of_room else _OFFERS_NONE) + str(found)
-            for wording, found in closest(errors.values()).items()
-        }
-        reasons.update({room: words[error.wording] for room, error in errors.items()})
+        own = {room: _NODES + _OFFERS_NONE + str(error) for room in distinct if (error := node_error_in(room))}
+        errors = map(error_in, distinct.difference(own, verdict.rooms if verdict else ()))
+        shared = _shared_reason(errors, verdict, uses)
+        sharing = tuple(name for name, room in rooms.items() if room not in own)
+        reasons = {name: own.get(room, shared.text) for name, room in rooms.items()}
         if len(self._answers) >= _ANSWERS_KEPT:
             self._answers.clear()
-        answer = Rejection({name: reasons[room] for name, room in rooms.items()}, verdict is not None)
+        answer = Rejection(reasons, verdict is not None, shared if sharing else None, sharing)
         self._answers[demand, nodes, uses] = answer
         return answer
+
+    def told_to(self, pod: Pod, rejection: Rejection) -> dict[str, str]:
+        """The reasons by node, in the words that the pod already has while their cause holds."""
+        if rejection.shared is None:
+            return rejection.reasons
+        return rejection.reasons | dict.fromkeys(rejection.sharing, self.steady.word(pod, rejection.shared))
 
     def _current(self) -> dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection]:
         if self._version != self._ledger.version:

@@ -11,7 +11,7 @@ from allocator.binding.leadership import Leadership
 from allocator.scheduling.other_devices import nodes_lacking_devices, other_resources
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
-from allocator.scheduling.rejections import Rejections, shared_set
+from allocator.scheduling.rejections import Rejections, shared_set, uncovered_reason
 from allocator.scheduling.uncharged import has_lost_quota, why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.demand import managed_names
@@ -100,7 +100,7 @@ class Scheduler:
             self._unschedulable.add(info, shared_set(frozenset(nodes)), for_quota=True)
             # Backs off, since a pod can outstay its grace period by a moment or for good.
             self._unschedulable.retry_in(info, min(max(1, time.time() - info.created), _LONGEST_RETRY_SECONDS))
-            return _refusal(dict.fromkeys(nodes, f"node(s) would put the namespace over its GPU quota: {uncovered}"))
+            return _refusal(dict.fromkeys(nodes, self.rejections.steady.word(pod, uncovered_reason(uncovered))))
         # 3. Repeat the last refusal if it was of these very nodes, and nothing has changed since.
         if claim is None and info.uid in self._unschedulable.waiters:
             candidates = shared_set(frozenset(nodes))
@@ -221,8 +221,9 @@ class Scheduler:
         return has_preferences(spec) or any(untolerated(spec, taints, ("PreferNoSchedule",)))
 
     def _reject(self, pod: Pod, info: PodInfo, nodes: frozenset[str]) -> FilterResult:
-        reasons, for_quota = self.rejections.rejection(info.demand, nodes, self._ledger.quota_uses(info))
-        self._unschedulable.add(info, nodes, for_quota=for_quota)
+        rejection = self.rejections.rejection(info.demand, nodes, self._ledger.quota_uses(info))
+        reasons = self.rejections.told_to(pod, rejection)
+        self._unschedulable.add(info, nodes, for_quota=rejection.for_quota)
         claim = self._ledger.reservations.get(info.uid)
         if claim is None:
             self._post_filter(pod, info, nodes)

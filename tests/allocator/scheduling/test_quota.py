@@ -95,12 +95,12 @@ def test_a_pod_over_the_cap_waits_with_the_numbers_and_no_other_namespace_does()
     bench = Bench(node("a", 40000, 40000))
     bench.quota({MEMORY_CAP: "3k"})
     assert bench.place(pod("first", {MEMORY: 1000, COUNT: 2})) == ["a-0", "a-1"]
-    assert bench.place(pod("second", 2000)) == (
+    assert bench.place(pod("second", 2000)).startswith(
         "node(s) would put the namespace over its GPU quota: ResourceQuota gpu caps limits.nvidia.com/gpumem at "
         "3000 MiB, with 2000 MiB used and 2000 MiB wanted; wait for a pod of the namespace to end, ask for less, "
         "or have the quota raised"
     )
-    assert bench.place(pod("huge", 30000)).endswith("30000 MiB wanted; ask for less, or have the quota raised")
+    assert "30000 MiB wanted; ask for less, or have the quota raised (as of" in bench.place(pod("huge", 30000))
     # Neither change touches any room, so only the caps tell the cached answer from the new one.
     bench.quota({MEMORY_CAP: 3500})
     assert "at 3500 MiB" in bench.place(pod("second", 2000))
