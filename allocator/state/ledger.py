@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from allocator.state.backend import Backend
 from allocator.state.demand import Demand
+from allocator.state.gangs import Gangs
 from allocator.state.info import NodeInfo, PodInfo, bound_pod_info, node_info
 from allocator.state.node_state import NodeState
 from allocator.state.quotas import Quotas
@@ -35,6 +36,7 @@ class Ledger:
         self.bound: dict[str, PodInfo] = {}
         self.reservations: dict[str, Reservation] = {}
         self.quotas = Quotas()
+        self.gangs = Gangs(settings)
         # How many cards there are, by MiB less the headroom and by whether they are MIG instances.
         self._card_sizes: Counter[tuple[int, bool]] = Counter()
         # How many pods hold cards, by priority.
@@ -124,6 +126,8 @@ class Ledger:
             self.forget_pod(pod["metadata"]["uid"])
         elif pod["spec"].get("nodeName"):
             self.set_pod(bound_pod_info(pod, self.backend, self.settings))
+        else:
+            self.gangs.observe_unbound(pod)
 
     def set_pod(self, pod: PodInfo) -> None:
         """Records a bound pod, in place of its reservation."""
@@ -145,6 +149,7 @@ class Ledger:
         foreseen = expected is not None and (expected.node, expected.grants) == (pod.node, pod.grants)
         if not foreseen and (pod.grants or pod.demand.resources):
             self.nodes[pod.node].arrivals += 1
+        self.gangs.set_bound(pod)
         if known is None:
             for listener in self.on_pod_bound:
                 listener(pod)
@@ -157,6 +162,7 @@ class Ledger:
     def forget_pod(self, uid: str) -> None:
         self.release(uid)
         self._exchange(self.bound.pop(uid, None), None)
+        self.gangs.forget(uid)
 
     def reserve(self, pod: PodInfo, node: str, assignment: Assignment, stage: Stage, expires: float) -> Reservation:
         """Reserves `assignment` for a pod that holds nothing yet. Do not await between the fit check and this call."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import repeat
 
 from allocator.state.demand import Demand
-from allocator.state.info import PodInfo
+from allocator.state.info import NodeInfo, PodInfo
 from allocator.state.node_state import NodeState
 from allocator.state.quotas import Quotas
 from allocator.state.room import NO_ROOM, Assignment, NodeRoom, granted_in
@@ -49,6 +49,15 @@ class Snapshot:
     def room(self, node: str) -> NodeRoom:
         return self._changed.get(node) or self._rooms.get(node, NO_ROOM)
 
+    def node(self, name: str) -> NodeInfo:
+        return self._nodes[name].info
+
+    def has_host_room(self, demand: Demand, node: str) -> bool:
+        """Whether the node exists, and has enough left of all that kube-scheduler weighs."""
+        if node not in self._nodes or not self.room(node).has_host_room(demand):
+            return False
+        return all(amount <= self.left(node, resource) for resource, amount in demand.others)
+
     def left(self, node: str, resource: str) -> int:
         """What is free on the node of a resource in `Demand.others`."""
         return self._nodes[node].left(resource) - self._taken.get((node, resource), 0)
@@ -69,6 +78,12 @@ class Snapshot:
             made: dict[object, NodeRoom] = {}
             return [self._marked(name, room, selector, made) for name, room in zip(nodes, rooms, strict=True)]
         return rooms
+
+    def room_seen_by(self, demand: Demand, node: str) -> NodeRoom:
+        """`rooms_seen_by` for one node, at a cost that does not grow with the snapshot's changes."""
+        room, selector = self.room(node).shared(), demand.request.selector if demand.request else None
+        by_uuid = selector and (selector.use_uuids or selector.avoid_uuids)
+        return self._marked(node, room, selector, {}) if selector and by_uuid else room
 
     def quota_uses(self, pod: PodInfo) -> tuple[CapUse, ...]:
         """The caps that cover the pod, and the use of each."""
