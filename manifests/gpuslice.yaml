@@ -1057,7 +1057,7 @@ webhooks:
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))
       || ((has(object.spec.containers) && object.spec.containers != null ? object.spec.containers : []) + object.spec.?initContainers.orValue([])).exists(c, c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'))
       || [object.?metadata].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
-        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|gang|group-|koordinator[.]sh/')
         || k in ["nvidia.com/gpu","nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"])))
   - name: not-a-gpu-pod
     expression: |-
@@ -1072,6 +1072,32 @@ webhooks:
     expression: |-
       request.?namespace.orValue('') != "gpuslice-system"
       || object.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'gpuslice'
+- name: gang-edits.gpuslice.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  failurePolicy: Ignore
+  timeoutSeconds: 2
+  clientConfig:
+    service:
+      name: gpuslice
+      namespace: gpuslice-system
+      port: 443
+      path: /validate/fail-open
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - UPDATE
+    resources:
+    - pods
+  matchConditions:
+  - name: changes-the-gang
+    expression: |-
+      ['gpuslice.io/gang', 'gpuslice.io/gang-size'].exists(k,
+        object.?metadata.?annotations[?k] != oldObject.?metadata.?annotations[?k])
 - name: ephemeral-containers.gpuslice.io
   admissionReviewVersions:
   - v1
@@ -1247,7 +1273,7 @@ webhooks:
     expression: |-
       !(request.kind.group in ['', 'apps', 'batch']) ? true
       : [object.?metadata, object.?spec.?template.?metadata, object.?spec.?jobTemplate.?metadata, object.?spec.?jobTemplate.?spec.?template.?metadata].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
-        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+        k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|gang|group-|koordinator[.]sh/')
         || k in ["nvidia.com/gpu","nvidia.com/gpucores","nvidia.com/gpumem","nvidia.com/gpumem-percentage","nvidia.com/priority"]))) ? true
       : object.?spec.?template.?spec.hasValue() ? (((has(object.spec.template.spec.containers) && object.spec.template.spec.containers != null ? object.spec.template.spec.containers : []) + object.spec.template.spec.?initContainers.orValue([])).exists(c,
         [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(m, m.exists(k, k.contains('/'))))

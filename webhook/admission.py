@@ -15,6 +15,7 @@ from webhook.validation.kueue import kueue_warnings
 from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
 from webhook.validation.pod import check_template, is_left_alone
+from webhook.validation.pod_groups import check_gang_edit
 from webhook.validation.previews import preview_lines
 from webhook.validation.quota_room import pod_warnings
 from webhook.validation.quotas import validate_quota
@@ -44,7 +45,7 @@ def mutate(review: Review, context: Context) -> Outcome:
     reading = context.readings.of(pod)
     if (reading.problems or reading.request is None) and api_server_would_refuse(pod.spec, context.settings):
         # `validate` would never be called, and the user would learn of one problem at a time.
-        checked = check_template(pod, review.namespace, context).outcome
+        checked = check_template(pod, review.namespace, context, is_bare=not controller_of(review.object)).outcome
         if checked.problems:
             return checked
     route(pod.spec, None if reading.problems else reading.request, context, outcome)
@@ -64,7 +65,9 @@ def validate(review: Review, context: Context) -> Outcome:
         return check_ephemeral_containers(review, context.settings)
     if review.kind == "Pod" and review.operation == "CREATE":
         return Outcome()
-    return Outcome(allocation.tampering(review, context.install))
+    outcome = check_gang_edit(review, context.settings)
+    outcome.problems += allocation.tampering(review, context.install)
+    return outcome
 
 
 def _validate_new_pod(review: Review, context: Context) -> Outcome:
@@ -72,7 +75,7 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
         return Outcome(problems)
     pod = _template_of(review)
     pod.queue = queue_of(review.object)
-    outcome, request = check_template(pod, review.namespace, context)
+    outcome, request = check_template(pod, review.namespace, context, is_bare=not controller_of(review.object))
     if pod.queue and request is not None:
         outcome.warnings += kueue_warnings(review.object, pod, request, context)
     if may_concern_gpus(mapping(review.object, "metadata"), context.settings):

@@ -89,7 +89,7 @@ def gang_problems(annotations: Json, has_controller: bool, path: str = "metadata
     name, size = annotations.get(names.GANG), annotations.get(names.GANG_SIZE)
     found = []
     if name is not None and not _name(name):
-        advice = f"write 1 to {_LONGEST_NAME} characters, the same on every member"
+        advice = f"write a name of 1 to {_LONGEST_NAME} characters, the same on every member"
         found.append(Finding(name_at, f"{quoted(name)} is not a gang's name; {advice}"))
     if size is None:
         if name is not None:

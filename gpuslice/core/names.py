@@ -24,6 +24,7 @@ POLICY = PREFIX + "policy"
 MIG = PREFIX + "mig"
 GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
+GANG_KEYS = (GANG, GANG_SIZE)
 # The label by which a namespace asks that its idle pods be evicted.
 EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
 # Beside it, the one that includes the pods that have a controller.

@@ -1,4 +1,4 @@
-"""Which profile a pod gets, and what it is told about DeviceClasses and PodGroups."""
+"""Which profile a pod gets, and what it is told about DeviceClasses."""
 
 import re
 
@@ -106,13 +106,3 @@ def test_a_whole_card_that_a_dra_driver_serves_draws_no_warning():
 def test_of_two_classes_the_newer_answers():
     classes = [device_class(name, NIC, creationTimestamp=f"{year}-01-01T00:00:00Z") for name, year in ("a2", "b1")]
     assert classes_by_resource(classes)[NIC] == "a"
-
-
-@pytest.mark.parametrize(
-    "group", [{"schedulingGroup": {"podGroupName": "g"}}, {"workloadRef": {"name": "w", "podGroup": "g"}}]
-)
-def test_a_gpu_pod_in_a_pod_group_is_warned(group):
-    (field,) = group
-    assert f"spec.{field}: gpuslice gives cards to a PodGroup's" in warnings(gpu_pod("p", SHARE, **group))
-    assert f"spec.template.spec.{field}: " in warnings(deployment(SHARE, **group))
-    assert warnings(gpu_pod("p", **group)) == ""

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from gpuslice.core import names
 from gpuslice.core.documents import DocumentError, load_documents
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
@@ -53,6 +54,10 @@ def set_parameters_aside(template: PodTemplate) -> None:
         if has_parameter(value):
             del template.annotations[key]
             _defer(template, child(template.annotations_path, MapKey(key)))
+    if has_parameter(template.annotations.get(names.GANG_SIZE)):
+        for key in names.GANG_KEYS:
+            template.annotations.pop(key, None)
+        _defer(template, child(template.annotations_path, MapKey(names.GANG_SIZE)))
     for field in ("initContainers", "containers"):
         if _is_one(spec.get(field)):
             del spec[field]

@@ -16,15 +16,16 @@ from gpuslice.core.request.selector import deciding_annotations
 from gpuslice.core.settings.dialects import Role, presets
 from gpuslice.core.settings.install import Settings
 from webhook.templates.template import PodTemplate
-from webhook.validation.other_schedulers import FOR_OTHER_SCHEDULERS, Pods, is_scheduled_by_us, is_theirs
+from webhook.validation.other_schedulers import FOR_OTHER_SCHEDULERS, Pods, is_scheduled_by_us, is_theirs, why_unread
 from webhook.validation.pod import is_left_alone
+from webhook.validation.pod_groups import gang_key_meant_by
 from webhook.validation.resource_names import NVIDIAS_PARTS, meant_by
 from webhook.validation.suggestions import Meant, Suggestions, way_to_ask
 from webhook.validation.warnings import MISPLACED_REQUEST
 
 HAMI_WEBHOOK = "hami.io/webhook"
 # Only keys that hold this, or that are served names, are read. The chart's match conditions have the same pattern.
-MAY_CONCERN_GPUS = "(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/"
+MAY_CONCERN_GPUS = "(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|gang|group-|koordinator[.]sh/"
 _MAY_CONCERN_GPUS = re.compile(MAY_CONCERN_GPUS)
 # Comparing spellings is slow, and an object can have thousands of keys.
 _MOST_KEYS_READ = 64
@@ -52,7 +53,8 @@ def unread_metadata(obj: Json, checked: Sequence[Pods], settings: Settings) -> l
     wants_no_device = not any(_may_want_a_device(pods.template) for pods in checked)
     for path, key, value, pods in islice(_entries(obj, checked, settings), _MOST_KEYS_READ):
         is_label = path_keys(path)[-2:-1] == ("labels",)
-        if wants_no_device and not is_label and value and deciding_annotations({key: value}):
+        is_whole_gang = key == names.GANG_SIZE and _is_gang_by_itself(pods.template)
+        if wants_no_device and not is_label and value and (is_whole_gang or deciding_annotations({key: value})):
             found.setdefault(path, Finding(path, f"no container asks for a GPU; {_to_write('memory', pods, settings)}"))
         elif message := _message(key, value, is_label, pods, settings):
             found.setdefault(path, Finding(path, message))
@@ -95,7 +97,7 @@ def _is_relevant(key: str, value: object, settings: Settings) -> bool:
     if not (key in settings.resources or _MAY_CONCERN_GPUS.search(key)) or not isinstance(value, str | int | float):
         return False
     is_known = key in FOR_OTHER_SCHEDULERS or key == HAMI_WEBHOOK or deciding_annotations({key: value})
-    return bool(is_known or _AMOUNT.match(str(value)))
+    return bool(is_known or gang_key_meant_by(key) or _AMOUNT.match(str(value)))
 
 
 def _at(value: Any, keys: Keys) -> object:
@@ -106,8 +108,10 @@ def _at(value: Any, keys: Keys) -> object:
 
 
 def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Settings) -> str | None:
+    if gang_key := gang_key_meant_by(key):
+        return _gang_message(key, gang_key, is_label, pods)
     if key in FOR_OTHER_SCHEDULERS:
-        return f"has no effect; {FOR_OTHER_SCHEDULERS[key]}" if is_scheduled_by_us(pods, settings) else None
+        return why_unread(key) if is_scheduled_by_us(pods, settings) else None
     if key == HAMI_WEBHOOK:
         opts_out = value == "ignore" and pods.asks_us
         return "has no effect; gpuslice places this pod whatever its labels, so remove it" if opts_out else None
@@ -129,6 +133,24 @@ def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Setting
     if meant or NVIDIAS_PARTS.fullmatch(key) or _OURS_MISTAKEN.match(key):
         return f"this asks for nothing here; {_instead(meant.role if meant else 'memory', pods, settings)}"
     return None
+
+
+def _gang_message(key: str, meant: str, is_label: bool, pods: Pods) -> str | None:
+    template = pods.template
+    if meant in template.annotations or template.deferred:
+        return None
+    if key == meant:
+        why = "has no effect as a label" if is_label else "pods do not inherit it"
+        return f"{why}; move it to {template.annotations_path}"
+    # Reading a GPU pod's request has warned of each unknown annotation under our prefix.
+    if pods.asks_us and key in template.annotations and key.startswith(names.PREFIX):
+        return None
+    return f"has no effect; move it to {template.annotations_path} as {meant}"
+
+
+def _is_gang_by_itself(template: PodTemplate) -> bool:
+    """Whether all of the gang's members are pods of this workload. A named gang may have GPU members elsewhere."""
+    return not template.is_pod and names.GANG not in template.annotations
 
 
 def _may_want_a_device(template: PodTemplate) -> bool:

@@ -1,4 +1,4 @@
-"""Tells other schedulers' pods from ours, and knows the queues, gangs and hints that only those schedulers read."""
+"""Tells other schedulers' pods from ours, and knows the queues, groups and hints that only those schedulers read."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,9 @@ from webhook.templates.template import PodTemplate
 # By default kai-scheduler, runai-scheduler and koord-scheduler, but an install can rename each.
 _NAMES = re.compile(r"\b(kai|run-?ai|koord(inator)?)\b")
 _NO_QUEUES = "gpuslice schedules these pods and has no queues; remove it, and cap them with a ResourceQuota or Kueue"
-_NO_GANGS = "gpuslice schedules these pods one by one, not as a group; remove it, or let Kueue admit them together"
+_OUR_GANG = f"remove it, and give each member the annotation {names.GANG_SIZE}"
+_OTHER_GANGS = f"gpuslice does not read this spelling of a group; {_OUR_GANG}, with one name in {names.GANG}"
+_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 _NEEDS_VOLCANO = (
     ". Volcano creates a Job's pods only after its own scheduler admits the Job; if that is gone, write a batch/v1 Job"
 )
@@ -26,11 +28,10 @@ FOR_OTHER_SCHEDULERS = {
     "kai.scheduler/queue": _NO_QUEUES,
     "runai/queue": _NO_QUEUES,
     "quota.scheduling.koordinator.sh/name": _NO_QUEUES,
-    "scheduling.k8s.io/group-name": _NO_GANGS,
-    "scheduling.volcano.sh/group-name": _NO_GANGS,
-    "scheduling.volcano.sh/group-min-member": _NO_GANGS,
-    "pod-group-name": _NO_GANGS,
-    "gang.scheduling.koordinator.sh/name": _NO_GANGS,
+    "scheduling.volcano.sh/group-name": _OTHER_GANGS,
+    _MIN_MEMBER: f"only Volcano's controller reads it, and may group a pod after it is placed; {_OUR_GANG}",
+    "pod-group-name": _OTHER_GANGS,
+    "gang.scheduling.koordinator.sh/name": _OTHER_GANGS,
     "scheduling.koordinator.sh/device-allocate-hint": _NO_HINTS,
     "scheduling.koordinator.sh/device-joint-allocate": _NO_HINTS,
     "scheduling.koordinator.sh/gpu-partition-spec": _NO_HINTS,
@@ -59,6 +60,11 @@ def is_scheduled_by_us(pods: Pods, settings: Settings) -> bool:
     return pods.asks_us or str(pods.template.spec.get("schedulerName")) in settings.our_schedulers
 
 
+def why_unread(key: str) -> str:
+    """The warning about one of FOR_OTHER_SCHEDULERS, on a pod that we schedule."""
+    return f"{'may have' if key == _MIN_MEMBER else 'has'} no effect; {FOR_OTHER_SCHEDULERS[key]}"
+
+
 def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: Settings) -> list[Finding]:
     """Warns about the queue and the gang of a Volcano or Kubeflow job whose pods we schedule."""
     replaces_volcano = group == "batch.volcano.sh" and "volcano" in settings.our_schedulers
@@ -71,9 +77,11 @@ def unread_queue(workload: Json, group: str, checked: Sequence[Pods], settings: 
         return []
     keys = _QUEUE_FIELDS[group]
     policy = mapping(workload, *keys)
-    gang = policy.get("minAvailable")
-    fields = (("queue", policy.get("queue"), _NO_QUEUES), ("minAvailable", type(gang) is int and gang > 1, _NO_GANGS))
-    found = [Finding(child("", *keys, key), f"has no effect; {why}") for key, is_set, why in fields if is_set]
+    found = [Finding(child("", *keys, "queue"), f"has no effect; {_NO_QUEUES}")] if policy.get("queue") else []
+    # Volcano's controller always copies it to a PodGroup, which we read.
+    if group == "kubeflow.org" and type(size := policy.get("minAvailable")) is int and size > 1:
+        message = f"has no effect unless Kubeflow's operator is set to make PodGroups; if it is not, {_OUR_GANG}"
+        found.append(Finding(child("", *keys, "minAvailable"), message))
     if not replaces_volcano:
         return found
     first, *others = found or [Finding("spec.schedulerName", "gpuslice stands in for Volcano's scheduler here")]

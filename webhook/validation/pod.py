@@ -20,7 +20,7 @@ from webhook.validation import other_plugins
 from webhook.validation.dra import device_class_problems
 from webhook.validation.model_changes import model_change_note, model_change_warnings
 from webhook.validation.never_fits import never_fits_finding
-from webhook.validation.pod_groups import pod_group_warnings
+from webhook.validation.pod_groups import check_gang
 from webhook.validation.resource_names import HOST_RESOURCES, check_unserved_names
 from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
 from webhook.validation.shape import annotation_shape_problems, shape_problems
@@ -37,7 +37,8 @@ class Checked(NamedTuple):
     request: PodRequest | None
 
 
-def check_template(template: PodTemplate, namespace: str, context: Context) -> Checked:
+def check_template(template: PodTemplate, namespace: str, context: Context, *, is_bare: bool = False) -> Checked:
+    """`is_bare` is for a pod that has no controller."""
     settings = context.settings
     if problems := shape_problems(template):
         return Checked(Outcome(template.located(problems)), None)
@@ -58,10 +59,10 @@ def check_template(template: PodTemplate, namespace: str, context: Context) -> C
         with_gpu, without_gpu = _split(template, containers, reading)
         if template.partial:
             _excuse_omissions(template, containers, settings, outcome)
+        check_gang(template, not is_bare, outcome)
         if with_gpu:
             _check_gpu_pod(template, with_gpu, settings, outcome)
             outcome.problems += [*annotation_shape_problems(template), *device_class_problems(template, context)]
-            outcome.warnings += pod_group_warnings(template)
         else:
             outcome.warnings += annotations_without_a_share(template, containers, settings)
         if reading.request is not None:

@@ -1,5 +1,6 @@
 """Warns about valid manifests that do not do what their author meant."""
 
+from gpuslice.core import names
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.pods import Container
@@ -28,7 +29,8 @@ def annotations_without_a_share(
     template: PodTemplate, containers: list[Container], settings: Settings
 ) -> list[Finding]:
     """Warns about GPU annotations on a pod that requests only whole cards, which another device plugin picks."""
-    if template.partial or not (keys := deciding_annotations(template.annotations)):
+    keys = [*deciding_annotations(template.annotations), *template.annotations.keys() & {names.GANG_SIZE}]
+    if template.partial or not keys:
         return []
     counts = (n for c in containers for n, value in c.limits.items() if n in settings.resources and amount_of(value))
     if (count := next(counts, None)) is None:

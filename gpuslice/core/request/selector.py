@@ -212,12 +212,13 @@ def _warn_of_ignored(annotations: dict[str, str], path: str, selection: Selectio
     for key, (harmless, instead) in _NOT_HONOURED.items():
         if key in annotations and annotations[key].lower() not in harmless:
             selection.warnings.append(Finding(child(path, MapKey(key)), f"not honoured by gpuslice; {instead}"))
-    unknown = (k for k in annotations if k.startswith(names.PREFIX) and k not in _WRITTEN_BY_USERS + _WRITTEN_BY_US)
+    known = _WRITTEN_BY_USERS + names.GANG_KEYS
+    unknown = (k for k in annotations if k.startswith(names.PREFIX) and k not in known + _WRITTEN_BY_US)
     # A pod can carry thousands, and each suggestion is a search.
     for key in islice(unknown, _UNKNOWN_KEYS_NAMED):
         # The prefix alone would make every key resemble ours.
-        ours = [name.removeprefix(names.PREFIX) for name in _WRITTEN_BY_USERS]
-        close = difflib.get_close_matches(key.removeprefix(names.PREFIX)[:100], ours, n=1)
+        ours = [name.removeprefix(names.PREFIX) for name in known]
+        close = difflib.get_close_matches(key.removeprefix(names.PREFIX)[:100].lower().removesuffix("name"), ours, n=1)
         advice = f"did you mean {names.PREFIX}{close[0]}?" if close else f"remove it. Ours are {', '.join(ours)}"
-        message = f"{quoted(key)} is not a gpuslice annotation and has no effect; {advice}"
+        message = f"{quoted(key)} is not a gpuslice annotation; {advice}"
         selection.warnings.append(Finding(child(path, MapKey(key[:100])), message))

@@ -33,7 +33,7 @@ webhook/validation/metadata.py. Only for hooks that fail open: most pods that ma
 */}}
 {{- define "gpuslice.cel.metadataMayConcernGpus" -}}
 [{{ join ", " .objects }}].exists(o, [o.?annotations.orValue({}), o.?labels.orValue({})].exists(m, m.exists(k,
-  k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|group-|koordinator[.]sh/')
+  k.matches('(?i)gpu|cuda|vram|nvidia|hami[.]io/|queue|gang|group-|koordinator[.]sh/')
   || k in {{ include "gpuslice.resources" .root | fromJson | keys | sortAlpha | toJson }})))
 {{- end }}
 
@@ -80,6 +80,11 @@ request.userInfo.?username.orValue('') != {{ include "gpuslice.allocatorUser" . 
 oldObject == null
   ? {{ include "gpuslice.cel.record" "object" }}.hasValue()
   : {{ include "gpuslice.cel.record" "object" }} != {{ include "gpuslice.cel.record" "oldObject" }}
+{{- end }}
+
+{{- define "gpuslice.cel.changesGang" -}}
+['gpuslice.io/gang', 'gpuslice.io/gang-size'].exists(k,
+  object.?metadata.?annotations[?k] != oldObject.?metadata.?annotations[?k])
 {{- end }}
 
 {{/* Kubernetes' own kinds are many and busy, so those with nothing for us are filtered here. */}}

@@ -52,6 +52,9 @@ webhooks:
   "not-a-gpu-pod" (printf "!(%s)" $isGpuPod)
   "not-a-mirror-pod" $notMirror
   "not-part-of-gpuslice" $notOurs)) }}
+{{- $podUpdates := list (merge (dict "operations" (list "UPDATE") "resources" (list "pods")) $core) }}
+{{- include "gpuslice.hook" (dict "root" . "name" "gang-edits" "route" "validate" "patience" 2 "rules" $podUpdates "conditions" (dict
+  "changes-the-gang" (include "gpuslice.cel.changesGang" .))) }}
 {{- end }}
 
 {{- $debugging := list (merge (dict "operations" (list "UPDATE") "resources" (list "pods/ephemeralcontainers")) $core) }}

@@ -208,7 +208,6 @@ def annotations():
         {"volcano.sh/vgpu-podgroup-policy": "spread"},
         {"tencent.com/vcuda-core-limit": "50"},
         {"kai.scheduler/queue": "a"},
-        {"pod-group-name": "a"},
         {"scheduling.koordinator.sh/device-allocate-hint": "{}"},
         {"koordinator.sh/gpu-isolation-provider": "a"},
         {"gpu-fraction-container-name": "main"},
@@ -244,7 +243,6 @@ def pod_fields():
         yield Case(pod(1000, **written), {"admission": {"requiredRuntimeClass": "nvidia"}})
     yield Case(pod_of((1000, {"securityContext": {"privileged": True}})))
     yield Case(pod_of((1000, {"env": SEES_ALL})))
-    yield Case(pod(1000, schedulingGroup={"podGroupName": "a"}))
     yield Case(pod(1000, nodeName="n"), stays="becomes required node affinity")
     yield Case(pod(1000, resources={"limits": {MEMORY: 1000}}), offline=True)
     for wrong in ({"schedulerName": 1}, {"affinity": []}, {"initContainers": True}, {"initContainers": [None]}):
@@ -261,6 +259,30 @@ def pod_fields():
     yield Case(debugged, review={"old": pod({}), "subresource": "ephemeralcontainers"})
     placed, forged = (pod({}, {names.ALLOCATION: record}) for record in ("ours", "forged"))
     yield from (Case(new, review={"old": old}) for old, new in ((pod({}), forged), (placed, forged), (placed, pod({}))))
+
+
+def gang_names():
+    def pair(annotations, limits=1000):
+        template = {"metadata": {"annotations": annotations}, "spec": pod(limits, restartPolicy="Never")["spec"]}
+        return manifest("batch/v1", "Job", {"parallelism": 2, "template": template})
+
+    for size in ("two", "0", "-1", "99999", ""):
+        yield Case(pair({names.GANG_SIZE: size}))
+    for written in ({names.GANG: "a"}, {names.GANG: "", names.GANG_SIZE: "2"}):
+        yield Case(pair(written))
+    yield Case(pod({}, {names.GANG_SIZE: "2"}))
+    for key in ("gpuslice.io/gangsize", "gang-size", "scheduling.volcano.sh/group-min-member", "pod-group-name"):
+        yield Case(pair({key: "2"}))
+    for section, key in (("annotations", names.GANG_SIZE), ("labels", names.GANG_SIZE), ("annotations", "gangSize")):
+        misplaced = pair({})
+        misplaced["metadata"][section] = {key: "2"}
+        yield Case(misplaced)
+    yield Case(pair({names.GANG_SIZE: "2"}, {}))
+    workers = {"Worker": {"replicas": 2, "template": {"spec": pod(1000)["spec"]}}}
+    job = {"pytorchReplicaSpecs": workers, "runPolicy": {"schedulingPolicy": {"minAvailable": 2}}}
+    yield Case(manifest("kubeflow.org/v1", "PyTorchJob", job))
+    placed, edited = (pod({}, {names.GANG: "a", names.GANG_SIZE: size}, nodeName="n") for size in "23")
+    yield Case(edited, review={"old": placed}, stays="is placed already")
 
 
 def copies():
@@ -408,7 +430,7 @@ def files():
 
 def groups():
     """The cases, by the name of their test."""
-    kinds = (sizes, annotations, pod_fields, copies, devices, servers, rollouts, quotas, queues, files)
+    kinds = (sizes, annotations, gang_names, pod_fields, copies, devices, servers, rollouts, quotas, queues, files)
     found = {each.__name__: [*each()] for each in kinds}
     for name, settings in installs():
         found[name] = [Case(obj, settings) for obj in (*naming_mistakes(settings), *amount_mistakes(settings))]

@@ -116,7 +116,7 @@ def _use_only(edit, name):
 
 
 step(rf"add {NAME}: (\d+) to the limits", Edit.ask)
-step(rf"(?:add|, with|and set|ask for more with) {NAME}(?:: (\d+))?", Edit.ask)
+step(rf"(?:add|, with|and set|ask for more with) (?!{names.GANG}){NAME}(?:: (\d+))?", Edit.ask)
 step(rf"and {NAME} too", lambda edit, name: edit.ask(name, edit.limits[edit.key]))
 step(rf"and remove {NAME}", lambda edit, name: edit.drop(name.__eq__))
 step(
@@ -197,15 +197,20 @@ def _separate(edit):
     edit.annotations.update({key: ",".join(value.split()) for key, value in edit.annotations.items()})
 
 
-@step(r"move it to (\S*annotations)")
-def _move_annotation(edit, path):
-    edit.at(path_keys(path))[edit.key] = edit.remove()
+@step(rf"move it to (\S*annotations)(?: as {NAME})?")
+def _move_annotation(edit, path, key):
+    edit.at(path_keys(path))[key or edit.key] = edit.remove()
 
 
 def _annotate(edit, key, value):
     edit.annotations[key] = value
 
 
+step(r'write a whole number from 1 to \d+ in quotes, such as "(\d+)"', Edit.set)
+step(rf'add {NAME} with the number of pods that must be placed together, such as "(\d+)"', _annotate)
+step(rf"give each member the annotation {NAME}", lambda edit, key: _annotate(edit, key, "2"))
+step(rf"(?:add|with one name in) ({names.GANG})(?!-)", lambda edit, key: _annotate(edit, key, "a"))
+step("write a name of 1 to", lambda edit: edit.set("a"))
 step("choose nodes by label", lambda edit: edit.annotations.clear())
 step(rf"add the annotation {NAME}: (\S+)", _annotate)
 step(rf"choose (pack) or spread with {NAME}", lambda edit, value, key: _annotate(edit, key, value))
@@ -357,6 +362,5 @@ def _elsewhere(edit):
 
 step("and recreate the pod to get another share", _elsewhere)
 step("and cap them with a ResourceQuota or Kueue|and ask for the most that the container needs", _elsewhere)
-step(r"(?<=remove it), or let Kueue admit them together|(?<=remove the field), or let a queue .*", _elsewhere)
 step("so keep the pod off those", _elsewhere)
 step(r"(?<=; )restart it, or remove this annotation", Edit.remove)

@@ -167,11 +167,11 @@ def test_hamis_opt_out_and_a_card_choice_in_a_label_are_said_to_have_no_effect()
 
 @pytest.mark.parametrize("limits", [1000, {}], ids=["with a share", "with no GPU"])
 @pytest.mark.parametrize("named", [{"schedulerName": "volcano"}, {}], ids=["named", "left to Volcano's default"])
-def test_a_volcano_jobs_queue_and_gang_have_no_effect_under_our_alias(limits, named):
+def test_a_volcano_jobs_queue_has_no_effect_under_our_alias(limits, named):
     aliased = context_of(schedulerAliases=["volcano"])
     job = volcano_job(limits, queue="research", minAvailable=2, **named)
 
-    assert paths(job, aliased) == ["spec.queue", "spec.minAvailable"]
+    assert paths(job, aliased) == ["spec.queue"]
     assert "spec.queue: has no effect; gpuslice schedules these pods and has no queues" in warnings(job, aliased)
     assert "only after its own scheduler admits the Job" in admit(job, aliased)[1].warnings[0].message
 
@@ -186,7 +186,7 @@ def test_a_volcano_job_with_no_queue_is_still_told_that_it_gets_no_pods_under_ou
 
 
 def test_queues_and_groups_are_left_to_a_volcano_that_still_schedules():
-    annotations = {"scheduling.volcano.sh/queue-name": "a", "scheduling.k8s.io/group-name": "b"}
+    annotations = {"scheduling.volcano.sh/queue-name": "a", "scheduling.volcano.sh/group-name": "b"}
     pod = gpu_pod("p", {}, annotations=annotations, schedulerName="volcano")
 
     assert paths(pod) == paths(volcano_job({}, queue="research", schedulerName="volcano")) == []
@@ -231,10 +231,11 @@ def test_the_api_server_brings_objects_with_no_gpu_resource_to_the_warnings(clus
     on_workload["metadata"]["labels"] = {"volcano.sh/vgpu-memory": "1"}
     template = {"spec": {"containers": [container("main", {})], "restartPolicy": "Never"}}
     job = {"metadata": {"annotations": KAI}, "spec": {"template": template}}
-    grouped = gpu_pod("p", {}, annotations={"scheduling.k8s.io/group-name": "a"}, schedulerName="gpuslice")
+    grouped = gpu_pod("p", {}, annotations={"pod-group-name": "a"}, schedulerName="gpuslice")
     expected = [
         *((plain(labels={key: "1"}), f"metadata.labels[{key}]") for key in every),
-        (grouped, "metadata.annotations[scheduling.k8s.io/group-name]"),
+        (grouped, "metadata.annotations[pod-group-name]"),
+        (plain(annotations={"gang-size": "2"}), "metadata.annotations[gang-size]"),
         (on_template, "spec.template.metadata.annotations[gpu-fraction]"),
         (on_workload, "metadata.labels[volcano.sh/vgpu-memory]"),
         (
