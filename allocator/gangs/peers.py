@@ -4,7 +4,8 @@ kube-scheduler has the last word on these. A plan follows them so that it is not
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
 
 import orjson
 
@@ -41,6 +42,29 @@ class Rules(NamedTuple):
 
 
 NO_RULES = Rules()
+_ByTerm: TypeAlias = Mapping[Term, frozenset[str | None]]
+
+
+class Domains(NamedTuple):
+    """Where members have been placed. By term: the domains with one that matches it, and with one that avoids it."""
+
+    matching: _ByTerm = MappingProxyType({})
+    avoiding: _ByTerm = MappingProxyType({})
+
+    def allow(self, rules: Rules, node: NodeInfo) -> bool:
+        for terms, taken in ((rules.avoids, self.matching), (rules.matches, self.avoiding)):
+            if any((domain := term.domain_of(node)) is not None and domain in taken.get(term, ()) for term in terms):
+                return False
+        return all(
+            (domain := term.domain_of(node)) is not None and domain in self.matching.get(term, (domain,))
+            for term in rules.seeks
+        )
+
+    def adding(self, rules: Rules, node: NodeInfo) -> "Domains":
+        def added(taken: _ByTerm, terms: frozenset[Term]) -> _ByTerm:
+            return {**taken, **{term: taken.get(term, frozenset()) | {term.domain_of(node)} for term in terms}}
+
+        return Domains(added(self.matching, rules.matches), added(self.avoiding, rules.avoids))
 
 
 def rules_among(pods: Sequence[tuple[Json, Mapping[str, str]]], namespace: str) -> list[Rules]:

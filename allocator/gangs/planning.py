@@ -4,13 +4,13 @@ The placement policy is tried first. Where it leaves a member out, a bounded sea
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from allocator.gangs.peers import NO_RULES, Rules, Term
+from allocator.gangs.peers import NO_RULES, Domains, Rules
 from allocator.scheduling.placer import Placer, Unfinished
 from allocator.state.demand import Demand
 from allocator.state.fit import Effort, TooComplex, fit, needs_search, tightest
@@ -25,7 +25,6 @@ _MOST_DOMAINS = 32
 _MOST_SEARCHED = 128
 _SEARCH_STEPS = 1500
 _NOMINAL_MIB = 2**16
-_Domains: TypeAlias = Mapping[Term, frozenset[str | None]]
 
 
 class Member(NamedTuple):
@@ -75,7 +74,7 @@ def plan_gang(members: Sequence[Member], snapshot: Snapshot, placer: Placer, nee
         choices += [members, sorted(members, key=_size)[:needed]]
     plans = []
     for chosen in choices:
-        for plan in _plans(_hardest_first(chosen), snapshot, placer, needed):
+        for plan in _plans(hardest_first(chosen), snapshot, placer, needed):
             if plan.fits:
                 return plan
             plans.append(plan)
@@ -109,34 +108,21 @@ class _Layout:
 
     snapshot: Snapshot
     placed: list[Placed] = field(default_factory=list)
-    # By term: the domains with a member that matches it, and those with one that avoids it.
-    matching: _Domains = field(default_factory=dict)
-    avoiding: _Domains = field(default_factory=dict)
+    domains: Domains = field(default_factory=Domains)
 
     def fork(self) -> "_Layout":
-        return _Layout(self.snapshot.fork(), list(self.placed), self.matching, self.avoiding)
+        return _Layout(self.snapshot.fork(), list(self.placed), self.domains)
 
     def allows(self, member: Member, node: str) -> bool:
         """Whether the node has the CPU and the like for the member, and the others' places permit it there."""
         if not self.snapshot.has_host_room(member.pod.demand, node):
             return False
-        info, (avoids, seeks, matches) = self.snapshot.node(node), member.rules
-        for terms, taken in ((avoids, self.matching), (matches, self.avoiding)):
-            if any((domain := term.domain_of(info)) is not None and domain in taken.get(term, ()) for term in terms):
-                return False
-        return all(
-            (domain := term.domain_of(info)) is not None and domain in self.matching.get(term, (domain,))
-            for term in seeks
-        )
+        return self.domains.allow(member.rules, self.snapshot.node(node))
 
     def place(self, member: Member, node: str, assignment: Assignment) -> None:
-        def adding(taken: _Domains, terms: Iterable[Term]) -> _Domains:
-            return {**taken, **{t: taken.get(t, frozenset()) | {t.domain_of(self.snapshot.node(node))} for t in terms}}
-
         self.snapshot.place(member.pod, node, assignment)
         self.placed.append(Placed(member.pod, node, assignment))
-        self.matching = adding(self.matching, member.rules.matches)
-        self.avoiding = adding(self.avoiding, member.rules.avoids)
+        self.domains = self.domains.adding(member.rules, self.snapshot.node(node))
 
 
 def _greedy(
@@ -272,7 +258,7 @@ def _order_matters(members: Sequence[Member], snapshot: Snapshot) -> bool:
     return request is not None and (needs_search(request) or request.containers[0].share.cards > 1)
 
 
-def _hardest_first(members: Sequence[Member]) -> list[Member]:
+def hardest_first(members: Sequence[Member]) -> list[Member]:
     return sorted(members, key=lambda m: (m.rules.follows, len(m.nodes), -_size(m), -m.pod.demand.cpu_milli))
 
 

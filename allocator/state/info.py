@@ -94,6 +94,8 @@ class PodInfo:
     gang: Gang | None = None
     # None where another object holds the size; see allocator.gangs.groups.
     gang_size: int | None = None
+    # Set while its gang is being preempted: the UID of the member that goes first.
+    evicted_after: str = ""
 
     @property
     def key(self) -> str:
@@ -209,12 +211,18 @@ def pod_info(
         pending=mapping(pod, "status").get("phase") == "Pending",
         created=_unix_time(metadata.get("creationTimestamp")) or 0.0,
         ends_at=_unix_time(metadata.get("deletionTimestamp")),
-        labels=_packed(mapping(metadata, "labels")) if has_gpu else b"{}",
+        labels=_packed(mapping(metadata, "labels")) if has_gpu or gang else b"{}",
         anti_affinity=tuple({_shared_text(term["topologyKey"]): None for term in apart[:MOST_KEPT]}),
         scope=pod_scope(pod["spec"], mapping(pod, "status").get("qosClass")) if has_gpu else _PLAIN_SCOPE,
         gang=gang,
         gang_size=gang_size,
+        evicted_after=_evicted_after(pod) if gang else "",
     )
+
+
+def _evicted_after(pod: Pod) -> str:
+    conditions = map(mapping, sequence(pod, "status", "conditions"))
+    return next((str(each.get("message"))[:64] for each in conditions if each.get("type") == names.EVICTED_AFTER), "")
 
 
 def _unix_time(timestamp: str | None) -> float | None:

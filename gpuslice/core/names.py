@@ -14,6 +14,8 @@ CORDONED_GPUS = PREFIX + "cordoned-gpus"
 CORDONS = (CORDONED_GPUS, "hami.io/device-cordon")
 # Changing it makes kube-scheduler retry a pod, and voids any Binding made for an older version of that pod.
 NUDGE = PREFIX + "nudge"
+# A pod condition. Its message is the UID of the member after which this one is evicted.
+EVICTED_AFTER = PREFIX + "evicted-after"
 SETTINGS_DIGEST = PREFIX + "settings-digest"
 
 USE_MODELS = PREFIX + "use-models"
