@@ -363,7 +363,7 @@ def test_a_missing_role_binding_or_service_account(changes):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"preemption": False},
+        {"preemption": False, "gangsFrom": ["JobSet"]},
         {"devicePlugin": "hami", "movingToOwnPlugin": True, "preemption": False},
         {"devicePlugin": "hami", "movingToOwnPlugin": True, "plugin": {"overuse": {"evict": True}}},
         {"plugin": {"idle": {"evict": True}}},
