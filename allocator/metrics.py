@@ -29,6 +29,7 @@ LEADER = Gauge("gpuslice_leader", "1 on the replica that binds pods.")
 WAITING = Gauge("gpuslice_waiting_pods", "Pods refused for want of GPU room. Only the leader knows them.")
 OVER_QUOTA = Gauge("gpuslice_over_quota_pods", "Pods that wait for their namespace's GPU quota.", ["namespace"])
 LONGEST_WAIT = Gauge("gpuslice_longest_wait_seconds", "The longest that a pod has waited for GPU room.")
+SAVED = Gauge("gpuslice_saved_memory_bytes", "GPU memory that the leader saves for the pod or gang next in turn.")
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 

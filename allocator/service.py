@@ -11,14 +11,17 @@ from allocator.binding.fencing import void_older_bindings
 from allocator.binding.handshake.prebind import PreBind
 from allocator.binding.leadership import Leadership
 from allocator.extender import Extender
+from allocator.gangs.unplaced import UnplacedGangs
 from allocator.preemption.eviction import Evictor
 from allocator.preemption.preemptor import Preemptor
 from allocator.query.device_classes import follow_device_classes
 from allocator.query.view import LedgerView
+from allocator.saving.saver import Saver
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.unschedulable import UnschedulablePods
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
+from gpuslice.core.quantity import MIB
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
 from gpuslice.kube.paths import NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path
@@ -39,6 +42,7 @@ class Allocator:
         self._binder = Binder(kube, ledger, leadership, self._prebind)
         self._waiting = waiting = UnschedulablePods(kube, ledger, placer)
         self._preemptor = Preemptor(Evictor(kube, settings.scheduler_name), ledger, placer, waiting, leadership)
+        self._saver = Saver(kube, ledger, placer, waiting, UnplacedGangs(), lambda: leadership.term)
         self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view)
 
         classes = object_path("scheduling.k8s.io/v1", "priorityclasses")
@@ -72,6 +76,7 @@ class Allocator:
             await self.wait_until_synced()
             for part in (self._leadership, self._binder, self._waiting, self._preemptor, self._prebind):
                 tasks.create_task(part.run())
+            tasks.create_task(self._saver.run())
             tasks.create_task(self._expire())
 
     def refresh_gauges(self) -> None:
@@ -81,6 +86,8 @@ class Allocator:
         waits = self._waiting.seconds_without_room() if leading else []
         metrics.WAITING.set(len(waits))
         metrics.LONGEST_WAIT.set(max(waits, default=0))
+        saved = self.ledger.saved.pods.values() if leading else ()
+        metrics.SAVED.set(MIB * sum(grant.memory_mib for pod in saved for grant in pod.grants))
         metrics.OVER_QUOTA.clear()
         for namespace, pods in Counter(waiter.pod.namespace for waiter in waiters if waiter.for_quota).items():
             metrics.OVER_QUOTA.labels(namespace).set(pods)
@@ -96,9 +103,11 @@ class Allocator:
         else:
             self.ledger.observe_pod(pod)
             self.view.observe_pod(pod)
+            self._saver.observe_pod(pod)
 
     def _forget_pod(self, uid: str) -> None:
         self._waiting.remove(uid)
+        self._saver.forget_pod(uid)
         self.ledger.forget_pod(uid)
 
     async def _take_over(self) -> None:

@@ -103,7 +103,8 @@ def _fill_cards(sandbox: Sandbox, chance: random.Random, scenario: str, shares: 
             lasting.append(_tenant(f"stays-{name}", limits, card.uuid, "500m"))
             small += [_tenant(f"{n}-{name}", {MEMORY: str(chance.choice(_SMALL_MIB))}, card.uuid, cpu) for n in "ab"]
     if scenario == "closest":
-        small = [_tenant(f"small-{n}", {MEMORY: "100"}, NODES[0].cards[1].uuid, "10m") for n in range(1 + shares)]
+        lasting += small[:2] + small[4:]
+        small = [_tenant(f"small-{n}", {MEMORY: "40"}, NODES[0].cards[1].uuid, "10m") for n in range(1 + shares)]
     _place(sandbox, tenants := lasting + small)
     if scenario == "quota":
         held = sum(int(each["spec"]["containers"][0]["resources"]["limits"][MEMORY]) for each in tenants)

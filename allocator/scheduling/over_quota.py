@@ -75,6 +75,11 @@ def quota_verdict(demand: Demand, uses: Sequence[CapUse], rooms: Collection[Node
     return QuotaVerdict(closest._replace(less_elsewhere=could_fit), blocked, could_fit or not any(map(taken_in, found)))
 
 
+def fits_now(demand: Demand, uses: Sequence[CapUse], rooms: Iterable[NodeRoom]) -> bool:
+    """Whether any of the rooms holds the pod within its caps."""
+    return any(taken and not over_quota(uses, taken) for taken in map(_GRANTED_NOW(demand), rooms))
+
+
 def granted_now(demand: Demand, room: NodeRoom) -> Granted | None:
     """What the pod would be granted of the room's free cards, smallest first. None if it does not fit."""
     try:

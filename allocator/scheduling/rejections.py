@@ -3,19 +3,21 @@
 kube-scheduler asks again about every waiting pod after almost any event, so answers are kept until the ledger changes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from allocator.scheduling.fit_errors import FitError, closest, fit_error, node_error
-from allocator.scheduling.over_quota import QuotaVerdict, quota_verdict
+from allocator.scheduling.over_quota import QuotaVerdict, fits_now, quota_verdict
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.steady import Reason, SteadyReasons
 from allocator.state.demand import Demand
+from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.room import by_room
+from gpuslice.core.errors import counted
 from gpuslice.core.objects import Pod
-from gpuslice.core.quota import CapUse
+from gpuslice.core.quota import CapUse, granted
 
 _ANSWERS_KEPT = 32
 # The event reads "0/3 nodes are available: 2 node(s) lack GPU room: needs 8192 MiB, ...".
@@ -23,6 +25,8 @@ _NODES = "node(s) "
 _LACKS_ROOM = "lack GPU room: "
 _OFFERS_NONE = "offer this pod no GPU: "
 _OVER_QUOTA = "would put the namespace over its GPU quota: "
+_KEPT_OUT = _NODES + "have no room for it beyond what is saved for a longer wait: "
+_SAVING = _NODES + "lack GPU room, which is being saved for this pod: "
 
 
 class Rejection(NamedTuple):
@@ -32,6 +36,15 @@ class Rejection(NamedTuple):
     # The one reason of all the nodes whose answer can change as pods come and go, and those nodes.
     shared: Reason | None = None
     sharing: tuple[str, ...] = ()
+    # The pod would fit if no room were saved, so this is the answer only for those that saved room keeps out.
+    fits_unsaved: bool = False
+
+
+def kept_out_reason(saved: Sequence[PodInfo]) -> Reason:
+    """The reason of a pod or gang that would fit but for what is saved for these pods. It names none of them."""
+    memory = granted(grant for pod in saved for grant in pod.grants).memory_mib
+    where = counted(len({(pod.node, grant.uuid) for pod in saved for grant in pod.grants}), "card")
+    return Reason(f"{_KEPT_OUT}{memory} MiB on {where}, with the CPU, memory and quota to go with it", (_KEPT_OUT,))
 
 
 def uncovered_reason(why: str) -> Reason:
@@ -76,7 +89,7 @@ class Rejections:
     def standing(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str] | None:
         """The reasons last given for this demand and these nodes, if the ledger has not changed since."""
         answer = self._current().get((demand, nodes, uses))
-        return answer.reasons if answer else None
+        return answer.reasons if answer and not answer.fits_unsaved else None
 
     def reasons(self, demand: Demand, nodes: frozenset[str], uses: tuple[CapUse, ...] = ()) -> dict[str, str]:
         return self.rejection(demand, nodes, uses).reasons
@@ -94,15 +107,23 @@ class Rejections:
         reasons = {name: own.get(room, shared.text) for name, room in rooms.items()}
         if len(self._answers) >= _ANSWERS_KEPT:
             self._answers.clear()
-        answer = Rejection(reasons, verdict is not None, shared if sharing else None, sharing)
+        fits = bool(self._ledger.saved.pods) and fits_now(demand, uses, distinct)
+        answer = Rejection(reasons, verdict is not None and not fits, shared if sharing else None, sharing, fits)
         self._answers[demand, nodes, uses] = answer
         return answer
 
-    def told_to(self, pod: Pod, rejection: Rejection) -> dict[str, str]:
+    def told_to(self, pod: Pod, info: PodInfo, rejection: Rejection) -> dict[str, str]:
         """The reasons by node, in the words that the pod already has while their cause holds."""
-        if rejection.shared is None:
+        if (reason := rejection.shared) is None:
             return rejection.reasons
-        return rejection.reasons | dict.fromkeys(rejection.sharing, self.steady.word(pod, rejection.shared))
+        if rejection.fits_unsaved and (saved := self._ledger.saved_from(info)):
+            reason = kept_out_reason(saved)
+        elif info.uid in self._ledger.saved.pods and reason.text.startswith(_NODES + _LACKS_ROOM):
+            reason = Reason(_SAVING + reason.text.removeprefix(_NODES + _LACKS_ROOM), (_SAVING,))
+        elif _NODES + _LACKS_ROOM in reason.causes:
+            # Saved room fills and moves often, and a crowd of pods need not hear of each time.
+            reason = reason._replace(causes=(*reason.causes, _KEPT_OUT))
+        return rejection.reasons | dict.fromkeys(rejection.sharing, self.steady.word(pod, reason))
 
     def _current(self) -> dict[tuple[Demand, frozenset[str], tuple[CapUse, ...]], Rejection]:
         if self._version != self._ledger.version:

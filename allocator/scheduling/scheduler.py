@@ -152,7 +152,8 @@ class Scheduler:
             self._take_back_hold(info)
             if uncovered := why_uncovered(info, self._ledger):
                 raise BindRefused(uncovered)
-            if (placement := self._placer.best(self._ledger.within_quota(info), [node])) is None:
+            snapshot = self._ledger.open_to(info)
+            if (placement := self._placer.best(snapshot.within_quota(info), [node], snapshot)) is None:
                 raise BindRefused(f"{self._why_lost(info, node)}; this one will be tried again")
             hold = self._hold(info, placement, HOLD_SECONDS)
         # 3. Write the Binding.
@@ -193,12 +194,12 @@ class Scheduler:
 
     def _choose(self, spec: Json, info: PodInfo, nodes: list[str], claim: Reservation | None) -> list[str]:
         """The best node, with cards reserved on it. Where kube-scheduler has preferences to weigh, all that fit."""
-        demand = self._ledger.within_quota(info)
+        snapshot, best = self._ledger.open_to(info), None
+        demand = snapshot.within_quota(info)
         if claim is None and (demand.request is None or self._has_preferences(spec, nodes)):
-            nodes = [placement.node for placement in self._placer.fitting(demand, nodes)]
+            nodes = [placement.node for placement in self._placer.fitting(demand, nodes, snapshot)]
             if len(nodes) != 1:
                 return nodes
-        snapshot, best = self._ledger.snapshot(info.uid), None
         if claim is not None and claim.pod.node in nodes:
             # Pods were evicted for this room, so it comes before a better fit elsewhere.
             best = self._placer.best(demand, [claim.pod.node], snapshot)
@@ -222,7 +223,7 @@ class Scheduler:
 
     def _reject(self, pod: Pod, info: PodInfo, nodes: frozenset[str]) -> FilterResult:
         rejection = self.rejections.rejection(info.demand, nodes, self._ledger.quota_uses(info))
-        reasons = self.rejections.told_to(pod, rejection)
+        reasons = self.rejections.told_to(pod, info, rejection)
         self._unschedulable.add(info, nodes, for_quota=rejection.for_quota)
         claim = self._ledger.reservations.get(info.uid)
         if claim is None:

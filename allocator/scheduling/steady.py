@@ -39,7 +39,7 @@ class SteadyReasons:
 
     def word(self, pod: Pod, reason: Reason) -> str:
         """What the pod was last told if that cause still holds, and otherwise the reason, dated."""
-        now, message = self._clock(), str(condition(pod, "PodScheduled").get("message") or "")
+        now, message = self._clock(), _message(pod)
         for cause in reason.causes:
             if (start := message.find(cause)) >= 0 and (stamp := _ANY_STAMP.search(message, start)):
                 dated = cause != reason.causes[0] or stamp[0] < _stamp(now - _FRESH_SECONDS)
@@ -53,6 +53,15 @@ class SteadyReasons:
             return False
         self._reworded.append(now)
         return True
+
+
+def was_refused_by_us(pod: Pod) -> bool:
+    """Whether the pod's condition has a reason of ours, which means that kube-scheduler passed it on some node."""
+    return _ANY_STAMP.search(_message(pod)) is not None
+
+
+def _message(pod: Pod) -> str:
+    return str(condition(pod, "PodScheduled").get("message") or "")
 
 
 def _stamp(unix_time: float) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -46,16 +46,15 @@ def now_fitting(waiters: Iterable[Waiter], ledger: Ledger, placer: Placer) -> It
     hopeless: set[Hashable] = set()
     for waiter in sorted(waiters, key=lambda w: (-w.pod.priority, w.refused_at)):
         pod, trial = waiter.pod, snapshot
-        question = pod.demand, waiter.nodes, ledger.quotas.covering(pod)
+        question = pod.demand, waiter.nodes, ledger.quotas.covering(pod), len(ledger.saved_from(pod))
         if claim := ledger.reservations.get(pod.uid):
             trial = snapshot.fork()
             trial.release(claim.pod)
         elif question in hopeless:
             continue
+        seen = ledger.open_to(pod, trial)
         try:
-            placement = (
-                None if why_uncovered(pod, ledger) else placer.best(trial.within_quota(pod), waiter.nodes, trial)
-            )
+            placement = None if why_uncovered(pod, ledger) else placer.best(seen.within_quota(pod), waiter.nodes, seen)
         except Unfinished:
             yield waiter
             return
@@ -73,6 +72,8 @@ class UnschedulablePods:
         self._ledger = ledger
         self._placer = placer
         self.waiters: dict[str, Waiter] = {}
+        # Called each time that a pod is refused.
+        self.on_refused: list[Callable[[Waiter], None]] = []
         self._freed: set[str] = set()
         self._freed_namespaces: set[str] = set()
         # By UID: when a pod was last refused for quota, in Unix time.
@@ -87,6 +88,8 @@ class UnschedulablePods:
         self.waiters[pod.uid] = Waiter(pod, nodes, time.monotonic(), for_quota=for_quota)
         if for_quota:
             self._over_quota_at[pod.uid] = time.time()
+        for listener in self.on_refused:
+            listener(self.waiters[pod.uid])
 
     def remove(self, uid: str) -> None:
         self.waiters.pop(uid, None)

@@ -17,6 +17,7 @@ from allocator.state.node_state import NodeState
 from allocator.state.quotas import Quotas
 from allocator.state.reservation import Reservation, Stage
 from allocator.state.room import Assignment, NodeRoom
+from allocator.state.saved import SavedRoom
 from allocator.state.snapshot import Snapshot
 from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.native_quota import read_native
@@ -36,6 +37,7 @@ class Ledger:
         self.bound: dict[str, PodInfo] = {}
         self.reservations: dict[str, Reservation] = {}
         self.quotas = Quotas()
+        self.saved = SavedRoom(settings, self._saved_changed)
         self.gangs = Gangs(settings)
         # How many cards there are, by MiB less the headroom and by whether they are MIG instances.
         self._card_sizes: Counter[tuple[int, bool]] = Counter()
@@ -72,6 +74,26 @@ class Ledger:
         if reservation := self.reservations.get(uid):
             snapshot.release(reservation.pod)
         return snapshot
+
+    def saved_from(self, pod: PodInfo) -> list[PodInfo]:
+        """The pods whose saved room this one may not take: all but its own gang and those of lower priority."""
+        saved = self.saved.pods
+        if not saved or pod.uid in saved or self.is_claimant(pod.uid):
+            return []
+        own = pod.gang if pod.gang and self.gangs.size(pod.gang) else None
+        others = (each for each in saved.values() if each.priority >= pod.priority and (not own or each.gang != own))
+        return [each for each in others if each.uid not in self.reservations and each.uid not in self.bound]
+
+    def open_to(self, pod: PodInfo, snapshot: Snapshot | None = None) -> Snapshot:
+        """The snapshot, by default `snapshot(pod.uid)`, or a fork without the room that is saved from this pod."""
+        snapshot = snapshot or self.snapshot(pod.uid)
+        if saved := self.saved_from(pod):
+            snapshot = snapshot.fork()
+            snapshot.set_aside(saved, pod.demand)
+        return snapshot
+
+    def is_claimant(self, uid: str) -> bool:
+        return uid in self.reservations and self.reservations[uid].stage is Stage.CLAIMED
 
     def room_for(self, uid: str, node: str) -> NodeRoom:
         """The node's room, not counting this pod's own reservation."""
@@ -122,6 +144,7 @@ class Ledger:
         self.quotas.observe(metadata["uid"], metadata["namespace"], read_caps(quota, self.settings), read_native(quota))
 
     def observe_pod(self, pod: Pod) -> None:
+        self.saved.observe(pod)
         if is_finished(pod):
             self.forget_pod(pod["metadata"]["uid"])
         elif pod["spec"].get("nodeName"):
@@ -163,6 +186,7 @@ class Ledger:
         self.release(uid)
         self._exchange(self.bound.pop(uid, None), None)
         self.gangs.forget(uid)
+        self.saved.forget(uid)
 
     def reserve(self, pod: PodInfo, node: str, assignment: Assignment, stage: Stage, expires: float) -> Reservation:
         """Reserves `assignment` for a pod that holds nothing yet. Do not await between the fit check and this call."""
@@ -255,6 +279,14 @@ class Ledger:
 
     def _sizes_of(self, node: NodeInfo) -> Counter[tuple[int, bool]]:
         return Counter((max(0, card.memory_mib - self.settings.headroom_mib), card.mig) for card in node.cards)
+
+    def _saved_changed(self, pod: PodInfo) -> None:
+        self.version += 1
+        if pod.node in self.nodes:
+            self._changed(self.nodes[pod.node], freed=True)
+        if pod.namespace in self.quotas.caps:
+            for listener in self.quotas.on_freed:
+                listener(pod.namespace)
 
     def _quota_freed(self, _namespace: str) -> None:
         self.tenancy_version += 1

@@ -15,6 +15,7 @@ from gpuslice.core.request.selector import CardSelector
 
 # Of a pod that is over its quota on any card.
 NO_ALLOWANCE = (0, 0)
+_HOST_ROOM_SAVED = "the CPU, memory or the like that it needs is saved for a longer wait"
 
 
 class Snapshot:
@@ -149,6 +150,19 @@ class Snapshot:
         self._changed[pod.node] = self._nodes[pod.node].with_back(self.room(pod.node), pod)
         self._take(pod.node, pod.demand, 1)
         self._count_tenant(pod, 1)
+
+    def set_aside(self, saved: Iterable[PodInfo], against: Demand) -> None:
+        """Takes the room and quota that are saved for these pods, free or not, from what a pod may have."""
+        saved = [pod for pod in saved if self.room(pod.node).cards]
+        passed = {pod.node for pod in saved if self.has_host_room(against, pod.node)}
+        for pod in saved:
+            self._changed[pod.node] = self._nodes[pod.node].with_back(self.room(pod.node), pod)
+            self._take(pod.node, pod.demand, 1)
+            self._count_tenant(pod, 1)
+        for node in passed:
+            # kube-scheduler weighs these, and knows nothing of what is saved.
+            if not self.has_host_room(against, node) and not self.room(node).closed:
+                self._changed[node] = replace(self.room(node), closed=_HOST_ROOM_SAVED)
 
     def add_node(self, node: NodeState) -> None:
         self._nodes = {**self._nodes, node.info.name: node}

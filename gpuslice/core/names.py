@@ -16,6 +16,8 @@ CORDONS = (CORDONED_GPUS, "hami.io/device-cordon")
 NUDGE = PREFIX + "nudge"
 # A pod condition. Its message is the UID of the member after which this one is evicted.
 EVICTED_AFTER = PREFIX + "evicted-after"
+# The type of a pod condition, whose message has the cards that are saved for the pod.
+ROOM_SAVED = PREFIX + "RoomSaved"
 SETTINGS_DIGEST = PREFIX + "settings-digest"
 
 USE_MODELS = PREFIX + "use-models"

@@ -75,6 +75,8 @@ class Settings(Section):
     assumed_card_mib: int = Field(default=81920, ge=1, le=2**24)
     policy: Literal["pack", "spread"] = "pack"
     preemption: bool = True
+    # Room is saved for the pod or gang that has waited longest, once that is this long. With null, never.
+    reserve_after_seconds: int | None = Field(default=None, ge=0, le=31_536_000)
     # Kinds whose pods form gangs with no annotation. Some create workers only once the leader runs, so it is a choice.
     gangs_from: tuple[Literal["LeaderWorkerSet", "JobSet"], ...] = ()
     device_plugin: Literal["gpuslice", Preset] = "gpuslice"
