@@ -56,8 +56,8 @@ class Extender:
             node: Proposal([victim["UID"] for victim in each["Pods"] or ()], each["NumPDBViolations"])
             for node, each in offered.items()
         }
-        node = await self._proposals.accepted_node(args["Pod"], proposals)
-        return {"NodeNameToMetaVictims": {node: offered[node]} if node else {}}
+        nodes = await self._proposals.accepted_nodes(args["Pod"], proposals)
+        return {"NodeNameToMetaVictims": {node: offered[node] for node in nodes}}
 
     def forget_stale(self, now: float) -> None:
         self._scheduler.forget_stale(now)

@@ -136,7 +136,6 @@ data:
       - urlPrefix: http://127.0.0.1:8888
         prioritizeVerb: prioritize
         bindVerb: bind
-        preemptVerb: preempt
         weight: 2
         nodeCacheCapable: true
         httpTimeout: 30s
@@ -151,6 +150,8 @@ data:
       # Filters every pod, not only those with a GPU: without DynamicResources, claims would go unallocated.
       - urlPrefix: http://127.0.0.1:8888
         filterVerb: filter
+        # For every pod too, since any could evict one member of a gang.
+        preemptVerb: preempt
         nodeCacheCapable: true
         httpTimeout: 30s
 ---
@@ -738,7 +739,7 @@ spec:
         app.kubernetes.io/version: 0.1.0
       annotations:
         checksum/settings: 44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a
-        checksum/kube-scheduler: 3a444fa79da319c1545e73eda42a35bc6d1a7e0db93d43643848a22dc839e932
+        checksum/kube-scheduler: 879da4b8873fb31a7630d0e569a808d6b9ab0a3ebb9c7c8929075880e0ecda9f
         kubectl.kubernetes.io/default-container: serve
     spec:
       serviceAccountName: gpuslice-scheduler

@@ -1,21 +1,44 @@
 """Makes preemption's API calls: reads PodDisruptionBudgets, evicts pods and records Events."""
 
+import asyncio
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import orjson
 
 from allocator import metrics
-from allocator.preemption.victims import Budget, Plan
+from allocator.preemption.budgets import Budget
+from allocator.preemption.search import Evictions
+from allocator.preemption.victims import Plan
 from allocator.state.info import PodInfo
+from gpuslice.core import names
 from gpuslice.core.errors import counted
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import mapping
-from gpuslice.kube.client import Kube
+from gpuslice.kube.client import STRATEGIC_PATCH, Kube
 from gpuslice.kube.errors import NotFound, Refused, Throttled, Unavailable
 from gpuslice.kube.events import Subject, record_event
 from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import object_path, pod_path
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_AT_ONCE = 16
+
+
+async def for_each(pods: Sequence[PodInfo], call: Callable[[PodInfo], Awaitable[T]]) -> list[T]:
+    """Makes a call for every pod, several at once. After an error it starts no more, and raises once all have ended."""
+    results = []
+    for start in range(0, len(pods), _AT_ONCE):
+        for result in await asyncio.gather(*map(call, pods[start : start + _AT_ONCE]), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            results.append(result)
+    return results
 
 
 async def list_budgets(kube: Kube) -> list[Budget]:
@@ -48,6 +71,11 @@ class Evictor:
         live = await self._live(pod)
         return live is not None and not live["spec"].get("nodeName") and "deletionTimestamp" not in live["metadata"]
 
+    async def with_labels(self, pod: PodInfo) -> PodInfo:
+        """The pod with its labels, which the ledger does not keep for a lone pod with no GPU."""
+        live = None if pod.grants or pod.gang else await self._live(pod)
+        return replace(pod, labels=orjson.dumps(mapping(live, "metadata", "labels"))) if live else pod
+
     async def _live(self, pod: PodInfo) -> Pod | None:
         found = await self._kube.find(pod_path(pod.namespace, pod.name))
         return found if found and pod.is_live(found) else None
@@ -60,19 +88,54 @@ class Evictor:
             log.warning("cannot tell whether %s may be evicted: %s", victim.key, error)
             return False
 
-    async def evict(self, victim: PodInfo, preemptor: PodInfo) -> bool:
+    async def mark(self, pod: PodInfo, first: str | None) -> bool:
+        """Records that the pod goes once the one with the UID `first` has, or with None takes that back."""
+        fields = {"status": "True", "message": first} if first else {"$patch": "delete"}
+        patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [{"type": names.EVICTED_AFTER, **fields}]}}
+        try:
+            await self._kube.patch(f"{pod_path(pod.namespace, pod.name)}/status", patch, STRATEGIC_PATCH)
+        except NotFound:
+            return True
+        except Throttled:
+            raise
+        except Refused as error:
+            log.warning("cannot mark %s for eviction with its gang: %s", pod.key, error)
+            return False
+        return True
+
+    async def evict(self, victim: PodInfo, preemptor: PodInfo | None) -> bool:
+        """With no `preemptor`, it is a member whose gang has been evicted."""
         if not await self._ask(victim, dry_run=False):
             return False
         metrics.PREEMPTED.inc()
-        log.info("evicted a pod", extra={"pod": victim.key, "preemptor": preemptor.key, "node": victim.node})
-        cause = f"for pod {_as_known_to(victim, preemptor)}, of priority {preemptor.priority}"
-        await self._tell(victim, "Preempted", f"Evicted from {victim.node} {cause}")
+        extra = {"pod": victim.key, "preemptor": preemptor.key if preemptor else "", "node": victim.node}
+        log.info("evicted a pod", extra=extra)
+        message = f"Evicted from {victim.node}"
+        if preemptor:
+            message += f" for pod {_as_known_to(victim, preemptor)}, of priority {preemptor.priority}"
+        if victim.gang:
+            message += f", as a member of gang {victim.gang}"
+        await self._tell(victim, "Preempted", message)
         return True
 
-    async def tell_preemptor(self, pod: PodInfo, plan: Plan) -> None:
+    async def tell_preemptor(self, pod: PodInfo, plan: Plan | Evictions) -> None:
         who = ", ".join(_as_known_to(pod, victim) for victim in plan.victims)
-        message = f"Evicted {counted(len(plan.victims), 'pod')} of lower priority from {plan.node}: {who}"
+        nodes = {victim.node for victim in plan.victims}
+        where = min(nodes) if len(nodes) == 1 else counted(len(nodes), "node")
+        message = f"Evicted {counted(len(plan.victims), 'pod')} of lower priority from {where}: {who}"
         await self._tell(pod, "Preempting", message)
+
+    async def tell_left_behind(self, pod: PodInfo) -> None:
+        message = f"Gang {pod.gang} was preempted, but a PodDisruptionBudget, policy or webhook keeps this pod running"
+        await self._tell_once(pod, "GangEvictionRefused", f"{message}; its eviction is tried again until it succeeds")
+
+    async def tell_gang_stays(self, pod: PodInfo) -> None:
+        message = "kube-scheduler would evict a member of a gang for this pod, and that gang cannot be evicted whole"
+        await self._tell_once(pod, "PreemptionBlocked", message)
+
+    async def tell_unused(self, pod: PodInfo, seconds: float) -> None:
+        message = f"Gang {pod.gang} was not placed in the room made for it, so it evicts nobody for {seconds:.0f} s"
+        await self._tell(pod, "PreemptionInVain", message, warning=True)
 
     async def tell_vetoed(self, pod: PodInfo, reason: str) -> None:
         """Record why kube-scheduler's preemption would not help. Its own Event does not mention GPU room."""

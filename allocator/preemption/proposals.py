@@ -1,22 +1,39 @@
-"""Reviews the evictions that kube-scheduler proposes for CPU, memory or the like. They go ahead only if a card fits."""
+"""Reviews the evictions that kube-scheduler proposes for CPU, memory or the like.
 
+They go ahead only if a card then fits, and if every gang that they touch goes whole. A gang's member gets none.
+"""
+
+import asyncio
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from allocator import metrics
+from allocator.gangs.planning import Member
+from allocator.preemption.members import are_whole, gang_of, waits_for_gang
+from allocator.preemption.planning import companions
 from allocator.preemption.preemptor import Preemptor
+from allocator.preemption.trial import Trial, Unit
 from allocator.scheduling.other_devices import nodes_lacking_devices
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.rejections import Rejections, shared_set
 from allocator.scheduling.uncharged import why_uncovered
 from allocator.scheduling.unschedulable import UnschedulablePods
+from allocator.state.demand import managed_names
 from allocator.state.info import PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
 from allocator.state.reservation import Stage
 from gpuslice.core.objects import Pod
+from gpuslice.kube.errors import KubeError
+
+log = logging.getLogger(__name__)
 
 _SAME_ATTEMPT_SECONDS = 0.5
+# kube-scheduler places nothing while it waits for our answer, and gives up after 30 s.
+_GANGS_TRIED = 3
+_GANG_SECONDS = 5.0
 
 
 class Proposal(NamedTuple):
@@ -24,6 +41,32 @@ class Proposal(NamedTuple):
 
     victim_uids: list[str]
     budget_violations: int
+
+
+class _Option(NamedTuple):
+    """A proposal, with the other members of every gang that it touches."""
+
+    victims: list[PodInfo]
+    gangs: list[Unit]
+    budget_violations: int
+
+    @property
+    def harm(self) -> tuple[int, int, int]:
+        return self.budget_violations, max((pod.priority for pod in self.victims), default=0), len(self.victims)
+
+
+def _completed(proposal: Proposal, ledger: Ledger, trial: Trial) -> _Option | None:
+    """None if a gang cannot go whole. kube-scheduler also proposes members that have yet to be bound."""
+    for uid in proposal.victim_uids:
+        if (state := ledger.gangs.of(uid)) and uid in state.waiting and ledger.gangs.size(state.gang):
+            return None
+    victims = {uid: ledger.bound[uid] for uid in proposal.victim_uids if uid in ledger.bound}
+    members = [pod for pod in victims.values() if pod.ends_at is None and gang_of(pod, ledger)]
+    if members and not (ledger.settings.preemption and trial.can_evict(members)):
+        return None
+    gangs = list(filter(None, dict.fromkeys(map(trial.unit_of, members))))
+    victims.update((pod.uid, pod) for unit in gangs for pod in unit.pods)
+    return _Option(list(victims.values()), gangs, proposal.budget_violations)
 
 
 class ProposalReview:
@@ -35,36 +78,95 @@ class ProposalReview:
         self._unschedulable = unschedulable
         self._rejections = rejections
 
+    async def accepted_nodes(self, pod: Pod, proposals: Mapping[str, Proposal]) -> list[str]:
+        """The nodes whose proposals kube-scheduler may choose among. None at all vetoes them."""
+        if managed_names(pod["spec"], self._ledger.settings):
+            return [node] if (node := await self.accepted_node(pod, proposals)) else []
+        info, _ = unbound_pod_info(pod, self._ledger.settings)
+        options = await self._options(pod, info, proposals)
+        for node in self._worth_trying(options, lambda _: True):
+            if not options[node].gangs:
+                return [name for name, option in options.items() if not option.gangs]
+            if await self._evict_gangs(info, options[node], lambda: True):
+                return [node]
+        metrics.VETOED.inc()
+        return []
+
     async def accepted_node(self, pod: Pod, proposals: Mapping[str, Proposal]) -> str | None:
         """The least harmful node where the pod would then have its cards, which it claims. None vetoes them all."""
         lacking = nodes_lacking_devices(pod["spec"], proposals, self._ledger)
-        nodes = [node for node in proposals if node not in lacking]
+        proposals = {node: proposal for node, proposal in proposals.items() if node not in lacking}
         info, problems = unbound_pod_info(pod, self._ledger.settings)
-        ended = await self._preemptor.already_gone(info, nodes)
-        claim, bound = self._ledger.reservations.get(info.uid), self._ledger.bound
+        if waits_for_gang(info, self._ledger):
+            metrics.VETOED.inc()
+            return None
+        ended = await self._preemptor.already_gone(info, proposals)
+        options = await self._options(pod, info, proposals)
+        claim, claims = self._ledger.reservations.get(info.uid), self._preemptor.claims
         if problems or why_uncovered(info, self._ledger) or (claim is not None and claim.stage is not Stage.CLAIMED):
             return None
-        victims = {
-            node: [bound[uid] for uid in proposals[node].victim_uids if uid in bound]
-            for node in nodes
-            if claim is None or claim.pod.node == node
-        }
+        options = {node: option for node, option in options.items() if claim is None or claim.pod.node == node}
 
-        def harm(node: str) -> tuple[int, int, int]:
-            highest = max((victim.priority for victim in victims[node]), default=0)
-            return proposals[node].budget_violations, highest, len(victims[node])
+        def fits(node: str) -> bool:
+            return bool(claims.places([Member(info, frozenset([node]))], [*options[node].victims, *ended], None))
 
-        for node in sorted(victims, key=harm):
-            if self._preemptor.claim(info, node, [*victims[node], *ended]):
+        for node in self._worth_trying(options, fits):
+            take = partial(self._preemptor.claim, info, node, [*options[node].victims, *ended])
+            if await self._evict_gangs(info, options[node], take):
                 self._unschedulable.add(info, frozenset([node]))
                 return node
-        self._free_a_card(pod, info, {n: pods for n, pods in victims.items() if not proposals[n].budget_violations})
+            if claim is None:
+                claims.drop(info.uid)
+        self._free_a_card(pod, info, {node: o.victims for node, o in options.items() if not o.budget_violations})
         metrics.VETOED.inc()
-        if claim is None and victims:
-            likeliest = frozenset([min(victims, key=harm)])
+        if claim is None and options and not fits(least := min(options, key=lambda node: options[node].harm)):
+            likeliest = frozenset([least])
             reasons = self._rejections.reasons(info.demand, likeliest, self._ledger.quota_uses(info))
             await self._preemptor.explain_veto(info, *reasons.values())
         return None
+
+    async def _options(self, pod: Pod, info: PodInfo, proposals: Mapping[str, Proposal]) -> dict[str, _Option]:
+        """The proposals with their gangs made whole, less those that would take only part of one."""
+        ledger = self._ledger
+        if waits_for_gang(info, ledger):
+            return {}
+        uids = (uid for proposal in proposals.values() for uid in proposal.victim_uids)
+        any_gang = ledger.settings.preemption and any(map(ledger.gangs.of, uids))
+        budgets = await self._preemptor.evictor.budgets() if any_gang else []
+        trial = Trial(ledger, info, [*budgets, *companions(pod["spec"], info.namespace)])
+        found = {node: _completed(proposal, ledger, trial) for node, proposal in proposals.items()}
+        options = {node: option for node, option in found.items() if option}
+        if found and not options:
+            await self._preemptor.evictor.tell_gang_stays(info)
+        return options
+
+    def _worth_trying(self, options: Mapping[str, _Option], fits: Callable[[str], bool]) -> Iterator[str]:
+        """The least harmful first, and only a few of those that take calls to the API server."""
+        costly = 0
+        for node in sorted(options, key=lambda node: options[node].harm):
+            if (not options[node].gangs or costly < _GANGS_TRIED) and fits(node):
+                costly += bool(options[node].gangs)
+                yield node
+
+    async def _evict_gangs(self, pod: PodInfo, option: _Option, claim: Callable[[], bool]) -> bool:
+        """Claims the room and evicts the option's gangs, if it can, before kube-scheduler deletes any member."""
+        if not option.gangs:
+            return claim()
+        preemptor, members = self._preemptor, [pod for unit in option.gangs for pod in unit.pods]
+        try:
+            async with asyncio.timeout(_GANG_SECONDS):
+                if await preemptor.refusals(members, ()):
+                    await preemptor.evictor.tell_gang_stays(pod)
+                    return False
+                if not (await preemptor.evictor.still_waits(pod) and are_whole(members, self._ledger) and claim()):
+                    return False
+                for unit in option.gangs:
+                    if not await preemptor.whole.evict(unit.pods, pod):
+                        return False
+        except (KubeError, TimeoutError) as error:
+            log.warning("could not evict a gang for %s: %r", pod.key, error)
+            return False
+        return True
 
     def _free_a_card(self, pod: Pod, info: PodInfo, victims: Mapping[str, list[PodInfo]]) -> None:
         """Starts our own preemption. Once that is done, kube-scheduler asks again for whatever else the pod lacks."""

@@ -43,7 +43,6 @@ data:
       - urlPrefix: http://127.0.0.1:{{ int .Values.scheduler.extenderPort }}
         prioritizeVerb: prioritize
         bindVerb: bind
-        preemptVerb: preempt
         weight: 2
         nodeCacheCapable: true
         httpTimeout: 30s
@@ -54,5 +53,7 @@ data:
       # Filters every pod, not only those with a GPU: without DynamicResources, claims would go unallocated.
       - urlPrefix: http://127.0.0.1:{{ int .Values.scheduler.extenderPort }}
         filterVerb: filter
+        # For every pod too, since any could evict one member of a gang.
+        preemptVerb: preempt
         nodeCacheCapable: true
         httpTimeout: 30s

@@ -1,0 +1,88 @@
+"""Gangs as victims and as preemptors, behind the real kube-scheduler."""
+
+import pytest
+
+from gpuslice.core import names
+from gpuslice.kube.errors import NotFound, Unavailable
+from gpuslice.kube.evictions import request_eviction
+from gpuslice.kube.paths import object_path
+from gpuslice.sandbox.nodes import Node, simulated_cards
+from tests.allocator.preemption.test_on_cluster import MEMORY, event, install, survivors
+from tests.cluster import gpu_pod, wait_for
+from tests.faults.webhook import mutating_webhook, rules
+
+CARD = 16384
+NODES = [Node(name, simulated_cards(name, [CARD]), cpu="8") for name in ("gpu-1", "gpu-2")]
+TRAIN = {"train-0", "train-1", "train-2"}
+
+
+@pytest.fixture
+def cluster(use_cluster):
+    return install(use_cluster, nodes=NODES)
+
+
+def create_gang(cluster, name, priority, *limits):
+    annotations = {names.GANG: name, names.GANG_SIZE: str(len(limits))}
+    more = {"annotations": annotations, "labels": {"job": name}, "priorityClassName": priority}
+    cluster.create_all(gpu_pod(f"{name}-{n}", each, **more) for n, each in enumerate(limits))
+
+
+def train(cluster, cpu=0):
+    """Two workers, which fill the cards, and a launcher."""
+    create_gang(cluster, "train", "low", *[{MEMORY: CARD, "cpu": cpu}] * 2, {})
+    for name in TRAIN:
+        cluster.wait_running(name)
+
+
+def test_a_gang_stays_or_goes_whole_when_kube_scheduler_wants_one_member(cluster):
+    train(cluster, cpu=7)
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"job": "train"}}}
+    cluster.create({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "b"}, "spec": spec})
+    budget = object_path("policy/v1", "poddisruptionbudgets", "b", "default")
+    wait_for(lambda: cluster.api.get(budget)["status"]["disruptionsAllowed"] == 2, "the budget to be counted")
+    urgent = {"priorityClassName": "high", "schedulerName": "gpuslice"}
+    cluster.create(gpu_pod("no-gpu", {"cpu": 4}, **urgent))
+    cluster.create(gpu_pod("gpu", CARD, **urgent))
+    assert "cannot be evicted whole" in event(cluster, "no-gpu", "PreemptionBlocked")
+    assert "PodDisruptionBudget" in event(cluster, "gpu", "PreemptionBlocked")
+    assert survivors(cluster) == TRAIN | {"no-gpu", "gpu"}
+
+    cluster.delete("no-gpu")
+    cluster.delete("gpu")
+    cluster.api.delete(budget)
+    cluster.plane.nodes.act(finish_deletions=False)
+    cluster.create(gpu_pod("next", {"cpu": 4}, **urgent))
+    cluster.wait_pod("next", lambda pod: pod["status"].get("nominatedNodeName"), "be nominated")
+    assert survivors(cluster) == {"next"}
+    assert "for pod next, of priority 30, as a member of gang 'train'" in event(cluster, "train-2", "Preempted")
+    cluster.plane.nodes.act()
+    cluster.wait_placed("next")
+
+
+def test_the_next_leader_finishes_an_eviction_that_stopped_half_way(cluster):
+    def refusal(eviction):
+        name, is_dry = eviction["metadata"]["name"], eviction["deleteOptions"].get("dryRun")
+        fails = name == "probe" or (not is_dry and name in refused and bool(passed))
+        passed.extend([name] * (not fails and not is_dry))
+        return [{"op": "add", "path": "/no/such/field", "value": 1}] * fails
+
+    def has_effect():
+        try:
+            cluster.plane.background.call(request_eviction(cluster.api.kube, "default", "probe", {"dryRun": ["All"]}))
+        except (NotFound, Unavailable) as error:
+            return isinstance(error, Unavailable)
+
+    train(cluster)
+    refused, passed = set(TRAIN), []
+    with mutating_webhook(cluster, refusal, rules=rules("CREATE", "pods/eviction")):
+        wait_for(has_effect, "the webhook to take effect")
+        cluster.create(gpu_pod("urgent", CARD, priorityClassName="high"))
+        event(cluster, "urgent", "Preempting")
+        cluster.delete("urgent")
+        replica = cluster.sandbox.leader()
+        replica.serve.kill()
+        assert len(survivors(cluster)) == 2
+        refused.clear()
+        replica.serve.start()
+        wait_for(lambda: not survivors(cluster), "the rest of the gang to be evicted")
+        replica.wait_until_ready()

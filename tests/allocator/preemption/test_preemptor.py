@@ -1,0 +1,176 @@
+"""Claims, evictions and kube-scheduler's proposals, where gangs take part."""
+
+import time
+
+import pytest
+
+from allocator.preemption.budgets import Budget
+from allocator.preemption.victims import STUCK_SECONDS
+from allocator.state.reservation import Stage
+from tests.allocator.preemption.bench import Bench, gang, in_gang, plain, waiting_gang
+from tests.builders import MEMORY, info_of, node, pod, tenant
+
+BOTH = ["urgent-0", "urgent-1"]
+URGENT = pod("urgent", 10, priority=100)
+
+
+def full(**settings):
+    return Bench(node("a", 10), node("b", 10), tenant("x", "a-0", 10), tenant("y", "b-0", 10), **settings)
+
+
+def training(*more, launcher=0, **settings):
+    members = tenant("w0", "a-0", 10), tenant("w1", "b-0", 10), plain("launcher", "b", priority=launcher)
+    return Bench(node("a", 10), node("b", 10), *gang("train", *members), *more, **settings)
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the monotonic clock on."""
+    real, passed = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(passed))
+    return passed.append
+
+
+def test_a_gang_claims_room_for_all_until_its_victims_have_gone(later):
+    bench = full()
+    bench.present(waiting_gang(10, 10))
+    assert (bench.evicted, bench.claimed) == (["x", "y"], BOTH)
+    bench.ledger.forget_pod("uid-x")
+    later(10 * STUCK_SECONDS)
+    bench.preemptor.keep_claims()
+    bench.ledger.release_unsent(time.monotonic())
+    assert bench.claimed == BOTH
+
+
+@pytest.mark.parametrize(
+    ("settings", "more"), [({"preemption": False}, {}), ({}, {"may_preempt": False}), ({}, {"for_quota": True})]
+)
+def test_a_gang_that_may_not_preempt_does_not(settings, more):
+    bench = full(**settings)
+    bench.present(waiting_gang(10, 10), **more)
+    assert (bench.evicted, bench.claimed) == ([], [])
+
+
+def test_one_dry_run_that_fails_stops_every_eviction():
+    bench = full()
+    bench.guarded = {"y"}
+    bench.present(waiting_gang(10, 10))
+    assert (bench.evicted, bench.claimed, bench.told) == ([], [], [("blocked", "urgent-0")])
+
+
+def test_a_member_does_not_preempt_for_itself_unless_its_gang_runs_without_it():
+    bench, (first, _) = full(), waiting_gang(10, 10)
+    bench.ledger.observe_pod(first)
+    assert not bench.alone(first) and bench.propose(first, a=["x"]) == []
+    (launcher,) = in_gang("urgent", 2, pod("launcher", {}, priority=100))
+    assert bench.propose(launcher, a=["x"]) == []
+    for each in gang("urgent", plain("p", "a"), plain("q", "a")):
+        bench.ledger.observe_pod(each)
+    assert bench.alone(first) and len(bench.evicted) == 1
+
+
+def test_claims_lapse_together_when_a_member_goes():
+    bench = full()
+    bench.present(waiting_gang(10, 10))
+    bench.ledger.forget_pod("uid-urgent-1")
+    bench.preemptor.keep_claims()
+    assert bench.claimed == []
+
+
+def test_claims_lapse_together_when_a_stronger_pod_takes_one():
+    bench = full()
+    bench.present(waiting_gang(10, 10))
+    bench.alone(pod("stronger", 10, priority=200))
+    bench.preemptor.keep_claims()
+    assert (bench.evicted, bench.claimed) == (["x", "y"], ["stronger"])
+
+
+def test_a_gang_whose_attempts_keep_failing_loses_its_claims_and_pauses_ever_longer(later):
+    bench, pods = full(), waiting_gang(10, 10)
+    for rounds, pause in enumerate((120, 480), 1):
+        bench.present(pods)
+        assert len(bench.evicted) == 2 * rounds
+        for uid in ("uid-x", "uid-y", "uid-urgent-0", "uid-urgent-1"):
+            bench.ledger.release(uid) if "urgent" in uid else bench.ledger.forget_pod(uid)
+        bench.preemptor.keep_claims()
+        assert bench.claimed == BOTH
+        later(STUCK_SECONDS)
+        bench.preemptor.keep_claims()
+        assert bench.claimed == []
+        for uid in ("uid-x", "uid-y"):
+            bench.ledger.observe_pod(bench.objects[uid])
+        later(pause - 5)
+        assert not bench.present(pods) and bench.told.count(("unused", "urgent-0")) == rounds
+        later(5)
+
+
+def test_a_gang_that_is_broken_is_finished_once_the_refusal_ends():
+    bench = training()
+    bench.refusing = {"w1"}
+    bench.alone(URGENT)
+    bench.sweep()
+    assert (bench.evicted, bench.marked, bench.claimed) == (["w0", "launcher"], ["w1"], ["urgent"])
+    assert ("left_behind", "w1") in bench.told
+    bench.refusing = set()
+    bench.leadership.term = None
+    bench.sweep(20)
+    assert bench.marked == ["w1"]
+    bench.leadership.term = "next"
+    bench.sweep(20)
+    assert (bench.evicted[2:], bench.marked) == (["w1"], [])
+
+
+def test_a_gang_that_replacements_have_made_whole_is_not_broken_again():
+    bench = training()
+    bench.refusing = {"w1", "launcher"}
+    bench.alone(URGENT)
+    bench.refusing = set()
+    bench.ledger.observe_pod(*in_gang("train", 3, plain("new", "a")))
+    bench.sweep()
+    assert (bench.evicted, bench.marked) == (["w0"], [])
+
+
+def test_a_gang_whose_first_member_stays_is_left_whole():
+    bench = training()
+    bench.refusing = {"w0"}
+    bench.alone(URGENT)
+    assert (bench.evicted, bench.marked, bench.claimed) == ([], [], [])
+
+
+def test_marks_of_an_eviction_that_never_began_are_taken_back():
+    bench = training()
+    bench.objects["uid-w1"]["status"]["conditions"] = [{"type": "gpuslice.io/evicted-after", "message": "uid-w0"}]
+    bench.ledger.observe_pod(bench.objects["uid-w1"])
+    bench.sweep()
+    assert bench.marked == ["w1"]
+    bench.sweep(61)
+    assert (bench.evicted, bench.marked) == ([], [])
+
+
+@pytest.mark.parametrize("wanted", [{}, {MEMORY: 10}], ids=["no GPU", "GPU"])
+class TestProposals:
+    def test_a_member_is_completed_to_its_gang(self, wanted):
+        bench = training()
+        assert bench.propose(pod("p", wanted, priority=100), b=["launcher"]) == ["b"]
+        assert sorted(bench.evicted) == ["launcher", "w0", "w1"]
+        assert bench.propose(pod("p", wanted, priority=100), b=["launcher", "w1"]) == ["b"]
+        assert len(bench.evicted) == 3
+
+    def test_lone_victims_are_preferred(self, wanted):
+        bench = training(node("c", 10), plain("x", "c"), plain("y", "c"))
+        assert bench.propose(pod("p", wanted, priority=100), a=["w0"], c=["x", "y"]) == ["c"]
+        assert bench.evicted == []
+
+    @pytest.mark.parametrize("cause", ["priority", "budget", "dry run", "setting", "binding", "unbound victim"])
+    def test_a_gang_that_cannot_go_whole_is_vetoed(self, wanted, cause):
+        bench = training(launcher=100 * (cause == "priority"), preemption=cause != "setting")
+        bench.limits = [Budget("default", {}, 2)] * (cause == "budget")
+        bench.guarded = {"w1"} if cause == "dry run" else set()
+        if cause in ("binding", "unbound victim"):
+            (late,) = in_gang("train", 3, pod("late", 1))
+            bench.ledger.observe_node(node("c", 10))
+            bench.ledger.observe_pod(late)
+            bench.ledger.reserve(info_of(late, bench.ledger), "c", ((0,),), Stage.HELD, 0)
+        proposal = {"c": ["late"]} if cause == "unbound victim" else {"a": ["w0"]}
+        assert bench.propose(pod("p", wanted, priority=100), **proposal) == []
+        assert bench.evicted == [] and "p" not in bench.claimed and ("gang_stays", "p") in bench.told
