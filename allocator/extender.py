@@ -1,7 +1,10 @@
 """kube-scheduler's extender protocol: turns each call's JSON into a question for the scheduler, and the answer back."""
 
+import time
+
 from allocator.binding.binder import Binder
 from allocator.binding.leadership import Leadership
+from allocator.gangs.scheduler import GangScheduler
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.proposals import Proposal, ProposalReview
 from allocator.query.view import LedgerView
@@ -28,7 +31,9 @@ class Extender:
         waiting: UnschedulablePods,
         preemptor: Preemptor,
         view: LedgerView | None = None,
+        gangs: GangScheduler | None = None,
     ) -> None:
+        self._gangs = gangs or GangScheduler(kube, ledger, placer, leadership, binder, waiting)
         classes = (view or LedgerView(ledger, placer)).device_class_of
         self._leadership = leadership
         self._scheduler = Scheduler(kube, ledger, placer, leadership, binder, waiting, preemptor.consider, classes)
@@ -36,9 +41,12 @@ class Extender:
 
     async def filter(self, args: Json) -> Json:
         pod, nodes = args["Pod"], args["NodeNames"]
+        self._gangs.last_call = time.monotonic()
         if not self._scheduler.is_interested(pod):
             return _filter_reply(self._scheduler.filter_other_devices(pod, nodes))
-        return _filter_reply(self._scheduler.filter(pod, nodes, await self._term()))
+        term = await self._term()
+        result = await self._gangs.filter(pod, nodes, term, self._scheduler.has_preferences)
+        return _filter_reply(result or self._scheduler.filter(pod, nodes, term))
 
     async def prioritize(self, args: Json) -> list[Json]:
         scores = self._scheduler.score(args["Pod"], args["NodeNames"])
@@ -46,7 +54,8 @@ class Extender:
 
     async def bind(self, args: Json) -> Json:
         term = await self._term()
-        await self._scheduler.bind(args["PodNamespace"], args["PodName"], args["PodUID"], args["Node"], term)
+        if not await self._gangs.bind(args["PodUID"], args["Node"], term):
+            await self._scheduler.bind(args["PodNamespace"], args["PodName"], args["PodUID"], args["Node"], term)
         return {}
 
     async def preempt(self, args: Json) -> Json:

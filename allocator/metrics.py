@@ -18,6 +18,8 @@ PLACED = Counter("gpuslice_placements", "Pods bound by this replica.")
 LOST_REPLIES = Counter("gpuslice_bindings_in_doubt", "Bindings whose outcome had to be looked up afterwards.")
 PREEMPTED = Counter("gpuslice_preempted_pods", "Pods evicted to make room for one of higher priority.")
 VETOED = Counter("gpuslice_preemption_vetoes", "kube-scheduler's evictions stopped because no card would have fitted.")
+GANG_ATTEMPTS = Counter("gpuslice_gang_attempts", "Bookings of a gang's room, by how they ended.", ["outcome"])
+GANG_EVICTIONS = Counter("gpuslice_gang_evicted_pods", "Pods evicted because the rest of their gang was not bound.")
 EXTENDER_FAILURES = Counter("gpuslice_extender_failures", "Extender calls that ended in an error.", ["verb"])
 EXTENDER_SECONDS = Histogram(
     "gpuslice_extender_duration_seconds",
@@ -28,6 +30,7 @@ EXTENDER_SECONDS = Histogram(
 LEADER = Gauge("gpuslice_leader", "1 on the replica that binds pods.")
 WAITING = Gauge("gpuslice_waiting_pods", "Pods refused for want of GPU room. Only the leader knows them.")
 OVER_QUOTA = Gauge("gpuslice_over_quota_pods", "Pods that wait for their namespace's GPU quota.", ["namespace"])
+WAITING_GANGS = Gauge("gpuslice_waiting_gangs", "Gangs that wait, by cause. Only the leader knows them.", ["cause"])
 LONGEST_WAIT = Gauge("gpuslice_longest_wait_seconds", "The longest that a pod has waited for GPU room.")
 SAVED = Gauge("gpuslice_saved_memory_bytes", "GPU memory that the leader saves for the pod or gang next in turn.")
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])

@@ -11,7 +11,8 @@ from allocator.binding.fencing import void_older_bindings
 from allocator.binding.handshake.prebind import PreBind
 from allocator.binding.leadership import Leadership
 from allocator.extender import Extender
-from allocator.gangs.unplaced import UnplacedGangs
+from allocator.gangs.reasons import Cause
+from allocator.gangs.scheduler import GangScheduler
 from allocator.preemption.eviction import Evictor
 from allocator.preemption.preemptor import Preemptor
 from allocator.query.device_classes import follow_device_classes
@@ -41,9 +42,10 @@ class Allocator:
         self._prebind = PreBind(kube, ledger, settings, lambda: leadership.term is not None)
         self._binder = Binder(kube, ledger, leadership, self._prebind)
         self._waiting = waiting = UnschedulablePods(kube, ledger, placer)
+        self._gangs = gangs = GangScheduler(kube, ledger, placer, leadership, self._binder, waiting)
         self._preemptor = Preemptor(Evictor(kube, settings.scheduler_name), ledger, placer, waiting, leadership)
-        self._saver = Saver(kube, ledger, placer, waiting, UnplacedGangs(), lambda: leadership.term)
-        self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view)
+        self._saver = Saver(kube, ledger, placer, waiting, gangs.unplaced, lambda: leadership.term)
+        self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view, gangs)
 
         classes = object_path("scheduling.k8s.io/v1", "priorityclasses")
         self._reflectors = {
@@ -73,7 +75,9 @@ class Allocator:
             for reflector in self._reflectors.values():
                 tasks.create_task(reflector.run())
             tasks.create_task(follow_device_classes(self._kube, self.view))
-            await self.wait_until_synced()
+            tasks.create_task(self._gangs.sizes.run())
+            await asyncio.gather(self.wait_until_synced(), self._gangs.sizes.wait_until_synced())
+            tasks.create_task(self._gangs.run())
             for part in (self._leadership, self._binder, self._waiting, self._preemptor, self._prebind):
                 tasks.create_task(part.run())
             tasks.create_task(self._saver.run())
@@ -88,6 +92,9 @@ class Allocator:
         metrics.LONGEST_WAIT.set(max(waits, default=0))
         saved = self.ledger.saved.pods.values() if leading else ()
         metrics.SAVED.set(MIB * sum(grant.memory_mib for pod in saved for grant in pod.grants))
+        gangs = self._gangs.waiting()
+        for cause in Cause:
+            metrics.WAITING_GANGS.labels(cause).set(gangs[cause] if leading else 0)
         metrics.OVER_QUOTA.clear()
         for namespace, pods in Counter(waiter.pod.namespace for waiter in waiters if waiter.for_quota).items():
             metrics.OVER_QUOTA.labels(namespace).set(pods)

@@ -4,16 +4,21 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 
 from allocator import metrics
 from allocator.binding.fencing import LONGEST_BINDING_SECONDS, void_bindings
 from allocator.binding.handshake.prebind import PreBind
 from allocator.binding.leadership import Leadership
+from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.reservation import Reservation
 from gpuslice.core import names
+from gpuslice.core.allocation import GangTie
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.objects import Pod
+from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Conflict, KubeError, Unavailable
 from gpuslice.kube.paths import pod_path
@@ -39,33 +44,41 @@ class Binder:
         self._leadership = leadership
         self._prebind = courier
 
-    async def bind(self, pod: Pod, booking: Reservation, term: str) -> None:
-        """Binds the pod to its reserved cards. Read `pod` before this replica was last known to lead in `term`."""
+    async def bind(
+        self,
+        pod: Pod,
+        booking: Reservation,
+        term: str,
+        tie: GangTie | None = None,
+        pace: asyncio.Semaphore | None = None,
+    ) -> None:
+        """Binds the pod to its reserved cards. Read `pod` before this replica was last known to lead in `term`.
+
+        For a gang's member, `tie` goes into the record, and `pace` limits how many Bindings are sent at once.
+        """
         self._ledger.start_binding(booking)
         try:
-            async with self._prebind.delivering(pod, booking) as annotations:
-                await self._send(pod, booking, annotations, term)
+            async with self._prebind.delivering(pod, booking) as annotations, pace or nullcontext():
+                await self._send(pod, booking, {**annotations, **_record(booking, tie)}, term)
         finally:
             if booking.sending and self._ledger.holds(booking):
                 # No Binding has landed, and none can.
                 self._ledger.release(booking.pod.uid)
 
+    async def rehearse(self, booking: Reservation) -> None:
+        """Sends the Binding as a dry run, which passes admission and changes nothing. Raises KubeError."""
+        info = booking.pod
+        path, binding = f"{pod_path(info.namespace, info.name)}/binding", _binding(info, annotations=_record(booking))
+        await self._kube.create(path, binding, {"dryRun": "All"}, timeout=_BINDING_SECONDS)
+
     async def _send(self, pod: Pod, reservation: Reservation, annotations: Mapping[str, str], term: str) -> None:
         info = reservation.pod
         path = pod_path(info.namespace, info.name)
-        record = {names.ALLOCATION: reservation.allocation.encode()} if reservation.allocation else {}
         for _ in range(_ATTEMPTS):
             if self._leadership.term != term:
                 raise BindRefused("this replica no longer leads")
-            metadata = {
-                "name": info.name,
-                "uid": info.uid,
-                # This fences off a former leader. Kubernetes 1.25 does not check the UID, either.
-                "resourceVersion": pod["metadata"]["resourceVersion"],
-                "annotations": {**annotations, **record},
-            }
-            target = {"apiVersion": "v1", "kind": "Node", "name": info.node}
-            binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
+            # The resourceVersion fences off a former leader. Kubernetes 1.25 does not check the UID, either.
+            binding = _binding(info, resourceVersion=pod["metadata"]["resourceVersion"], annotations=annotations)
             try:
                 await self._kube.create(f"{path}/binding", binding, timeout=_BINDING_SECONDS)
                 self._ledger.mark_sent(reservation, time.monotonic() + _UNSEEN_SECONDS)
@@ -120,3 +133,13 @@ class Binder:
             self._ledger.mark_sent(reservation, time.monotonic() + _UNSEEN_SECONDS)
         elif self._ledger.holds(reservation):
             self._ledger.release(info.uid)
+
+
+def _record(booking: Reservation, tie: GangTie | None = None) -> dict[str, str]:
+    return {names.ALLOCATION: replace(booking.allocation, gang=tie).encode()} if booking.allocation else {}
+
+
+def _binding(pod: PodInfo, **metadata: object) -> Json:
+    target = {"apiVersion": "v1", "kind": "Node", "name": pod.node}
+    metadata = {"name": pod.name, "uid": pod.uid, **metadata}
+    return {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}

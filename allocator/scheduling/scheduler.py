@@ -130,7 +130,9 @@ class Scheduler:
     def score(self, pod: Pod, nodes: list[str]) -> dict[str, int]:
         """Scores the nodes that fit from 0 to 10, for a pod whose preferences kube-scheduler weighs against ours."""
         info, _ = unbound_pod_info(pod, self._ledger.settings)
-        placements = self._placer.fitting(self._ledger.within_quota(info), nodes) if info.demand.request else []
+        # A gang's member is scored while it has room booked.
+        snapshot = self._ledger.snapshot(info.uid)
+        placements = self._placer.fitting(snapshot.within_quota(info), nodes, snapshot) if info.demand.request else []
         costs = sorted({placement.cost for placement in placements})
         # By rank, and the best alone gets the top score: costs can differ by too little to show on a scale of ten.
         scores = {cost: (_TOP_SCORE - 1) * (len(costs) - rank) // len(costs) for rank, cost in enumerate(costs)}
@@ -196,7 +198,7 @@ class Scheduler:
         """The best node, with cards reserved on it. Where kube-scheduler has preferences to weigh, all that fit."""
         snapshot, best = self._ledger.open_to(info), None
         demand = snapshot.within_quota(info)
-        if claim is None and (demand.request is None or self._has_preferences(spec, nodes)):
+        if claim is None and (demand.request is None or self.has_preferences(spec, nodes)):
             nodes = [placement.node for placement in self._placer.fitting(demand, nodes, snapshot)]
             if len(nodes) != 1:
                 return nodes
@@ -212,7 +214,8 @@ class Scheduler:
         self._ledger.release(info.uid)
         return self._ledger.reserve(info, placement.node, placement.assignment, Stage.HELD, time.monotonic() + seconds)
 
-    def _has_preferences(self, spec: Json, nodes: list[str]) -> bool:
+    def has_preferences(self, spec: Json, nodes: list[str]) -> bool:
+        """Whether kube-scheduler has wishes of the pod's to weigh among these nodes."""
         version, tainted = self._soft_tainted
         if version != self._ledger.nodes_version:
             states = self._ledger.nodes.items()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allocator.state.info import PodInfo, unbound_pod_info
+from gpuslice.core.allocation import gang_tie_of
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.gang import Gang, membership_of
@@ -40,6 +41,15 @@ class GangState:
     # By UID, with a GPU or without. Terminating pods are in `bound`, and never in `waiting`.
     bound: dict[str, PodInfo] = field(default_factory=dict)
     waiting: dict[str, Waiting] = field(default_factory=dict)
+    # By the UID of a bound member: some of those that its record says were to be bound with it.
+    peers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Grow when a member is created or ungated, and when a running one ends or starts to terminate.
+    joined: int = 0
+    lost: int = 0
+
+    @property
+    def holds_cards(self) -> bool:
+        return any(pod.grants and pod.ends_at is None for pod in self.bound.values())
 
     @property
     def running(self) -> list[PodInfo]:
@@ -89,6 +99,7 @@ class Gangs:
         if waiting is None or waiting.pod.gang is None:
             self.forget(uid)
         elif (state := self._join(uid, waiting.pod.gang)).waiting.get(uid) != waiting:
+            state.joined += uid not in state.waiting or state.waiting[uid].gated != waiting.gated
             state.waiting[uid] = waiting
             self.changed(state.gang)
 
@@ -97,13 +108,23 @@ class Gangs:
             self.forget(pod.uid)
         else:
             state = self._join(pod.uid, pod.gang)
-            state.waiting.pop(pod.uid, None)
+            known = state.bound.get(pod.uid)
+            state.joined += state.waiting.pop(pod.uid, None) is None and known is None
+            state.lost += known is not None and known.ends_at is None and pod.ends_at is not None
             state.bound[pod.uid] = pod
             self.changed(state.gang)
 
+    def read_tie(self, pod: Pod) -> None:
+        """Notes whom a bound member's record names."""
+        uid = pod["metadata"]["uid"]
+        if (state := self._by_uid.get(uid)) and uid not in state.peers and (tie := gang_tie_of(pod)):
+            state.peers[uid] = tie.peers
+
     def forget(self, uid: str) -> None:
         if state := self._by_uid.pop(uid, None):
-            state.bound.pop(uid, None)
+            gone = state.bound.pop(uid, None)
+            state.lost += gone is not None and gone.ends_at is None
+            state.peers.pop(uid, None)
             state.waiting.pop(uid, None)
             if not state.bound and not state.waiting:
                 del self.states[state.gang]

@@ -149,6 +149,7 @@ class Ledger:
             self.forget_pod(pod["metadata"]["uid"])
         elif pod["spec"].get("nodeName"):
             self.set_pod(bound_pod_info(pod, self.backend, self.settings))
+            self.gangs.read_tie(pod)
         else:
             self.gangs.observe_unbound(pod)
 

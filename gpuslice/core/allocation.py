@@ -21,6 +21,15 @@ class Grant(NamedTuple):
     cores: int = 0
 
 
+class GangTie(NamedTuple):
+    """How a pod was placed together with other members of its gang."""
+
+    # The same for all of them.
+    attempt: str
+    # The UIDs of a few of the others. If one of those is still unbound, the gang is partial.
+    peers: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Allocation:
     """A pod's allocation record: the grants of each container, by its name."""
@@ -28,13 +37,15 @@ class Allocation:
     pod_uid: str
     node: str
     containers: Mapping[str, tuple[Grant, ...]]
+    gang: GangTie | None = None
 
     def encode(self) -> str:
         containers = {
             name: [{"uuid": g.uuid, "memoryMiB": g.memory_mib, "cores": g.cores} for g in grants]
             for name, grants in self.containers.items()
         }
-        return ALLOCATION_FORMAT.encode({"podUID": self.pod_uid, "node": self.node, "containers": containers})
+        gang = {"gang": self.gang._asdict()} if self.gang else {}
+        return ALLOCATION_FORMAT.encode({"podUID": self.pod_uid, "node": self.node, "containers": containers, **gang})
 
     @classmethod
     def decode(cls, text: str) -> "Allocation":
@@ -47,7 +58,9 @@ class Allocation:
                 )
                 for name in written
             }
-            return cls(take(value, "podUID", str), take(value, "node", str), containers)
+            gang = take(value, "gang", dict, {})
+            tie = GangTie(take(gang, "attempt", str), tuple(map(str, take(gang, "peers", list)))) if gang else None
+            return cls(take(value, "podUID", str), take(value, "node", str), containers, tie)
 
     def held(self, spec: Json) -> tuple[Grant, ...]:
         """What the pod with this spec holds of each of its cards."""
@@ -77,3 +90,12 @@ def allocation_of(pod: Mapping[str, object]) -> Allocation | None:
     if allocation.node != mapping(pod, "spec").get("nodeName"):
         raise FormatError(f"annotation {names.ALLOCATION} was made for another node, {quoted(allocation.node)}")
     return allocation
+
+
+def gang_tie_of(pod: Mapping[str, object]) -> GangTie | None:
+    """What the pod's record says of its gang. None also where the record is unreadable, or was made for another pod."""
+    try:
+        allocation = allocation_of(pod)
+    except FormatError:
+        return None
+    return allocation.gang if allocation else None

@@ -158,7 +158,7 @@ def test_permissions_come_only_with_the_features_that_need_them(binaries):
     assert theirs - ours == {("nodes", "patch")}
     assert {resource for resource, _ in ours - theirs} == {"poddisruptionbudgets", "secrets"}
     peaceful = grants(render(binaries, {"settings": {"preemption": False}}), "gpuslice-scheduler")
-    assert {resource for resource, _ in ours - peaceful} == {"pods/eviction", "poddisruptionbudgets"}
+    assert {resource for resource, _ in ours - peaceful} == {"poddisruptionbudgets"}
     assert not any(
         resource.startswith("pods") and verb not in ("get", "list", "watch")
         for resource, verb in grants(default, "gpuslice-device-plugin")

@@ -44,8 +44,7 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
     for kind in ("mutating", "validating"):
         resource = f"{kind}webhookconfigurations.admissionregistration.k8s.io"
         yield from _each("list watch patch", resource, install.webhook_configuration)
-    if settings.preemption or settings.device_plugin != "gpuslice":
-        yield from _each("create", "pods/eviction")
+    yield from _each("create", "pods/eviction")
     if settings.preemption:
         yield from _each("list", "poddisruptionbudgets.policy")
     if settings.uses_own_plugin:

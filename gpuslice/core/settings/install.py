@@ -79,6 +79,8 @@ class Settings(Section):
     reserve_after_seconds: int | None = Field(default=None, ge=0, le=31_536_000)
     # Kinds whose pods form gangs with no annotation. Some create workers only once the leader runs, so it is a choice.
     gangs_from: tuple[Literal["LeaderWorkerSet", "JobSet"], ...] = ()
+    # The bound members of a gang are evicted when the others could not be bound for this long.
+    partial_gang_seconds: int = Field(default=30, ge=1, le=3600)
     device_plugin: Literal["gpuslice", Preset] = "gpuslice"
     # With another system's plugin: nodes may also run ours, so a cluster can change over one node at a time.
     moving_to_own_plugin: bool = False

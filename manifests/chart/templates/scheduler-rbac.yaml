@@ -53,14 +53,11 @@ rules:
     resources: [jobsets]
     verbs: [list, watch]
   {{- end }}
-  {{- $preempts := include "gpuslice.isOn" (dig "preemption" true $settings) }}
-  {{- if or $preempts (include "gpuslice.usesOtherPlugin" .) }}
-  # For preemption, and for a pod that another system's plugin has not taken up in time.
+  # For preemption, a gang that stays partial, and a pod that another system's plugin has not taken up in time.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
-  {{- end }}
-  {{- if $preempts }}
+  {{- if include "gpuslice.isOn" (dig "preemption" true $settings) }}
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list]

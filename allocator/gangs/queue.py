@@ -1,0 +1,334 @@
+"""Decides which gang is placed next, and why each of the others waits. It talks to nothing, and never awaits."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from allocator import metrics
+from allocator.binding.binder import Binder
+from allocator.gangs import reasons
+from allocator.gangs.attempt import Attempt, room_for
+from allocator.gangs.members import MemberNodes
+from allocator.gangs.needs import Need, left_unbound, need_of
+from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.gangs.reasons import Cause, Wait
+from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
+from allocator.scheduling.placer import Placer
+from allocator.state.gangs import GangState
+from allocator.state.info import PodInfo
+from allocator.state.ledger import Ledger
+from gpuslice.core.gang import Convention, Gang
+
+log = logging.getLogger(__name__)
+
+# Members that are evicted together go one after another, so a replacement first waits to see whether more go.
+_AFTER_LOSS_SECONDS, _LONGEST_AFTER_LOSS_SECONDS = 1.0, 5.0
+# Long enough for kube-scheduler to bring back a woken pod of higher priority.
+_YIELD_SECONDS = 2.0
+_LONGEST_BACKOFF_SECONDS = 300.0
+# The most time for planning other gangs before one is booked.
+_OTHERS_SECONDS = 0.1
+# Filter plans for a gang at most this part of the time.
+_PLANNING_PART = 0.1
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """What the leader knows of one gang besides its members. Times are monotonic."""
+
+    state: GangState
+    # None while its members are placed alone.
+    wait: Wait | None = None
+    wait_since: float = 0.0
+    attempt: Attempt | None = None
+    # By UID: the nodes that kube-scheduler last passed, and the headline with which we then refused the member.
+    offered: dict[str, frozenset[str]] = field(default_factory=dict)
+    told: dict[str, str] = field(default_factory=dict)
+    # Every member has been woken that had yet to hear of `wait`.
+    is_told: bool = False
+    # When `wait` must be decided again, and the count of freed room that it has taken into account.
+    due: float = 0.0
+    freed: int = -1
+    rest_until: float = 0.0
+    # The state's counters as last seen, and when they last grew.
+    joined: int = 0
+    lost: int = 0
+    joined_at: float = -math.inf
+    lost_at: float = -math.inf
+    # Attempts that have failed in a row.
+    failures: int = 0
+    failure: str = ""
+    retry_at: float = 0.0
+    has_yielded: bool = False
+    # Nudges do not reach its members, so it is attempted only when kube-scheduler brings one.
+    unwakeable: bool = False
+    # How many members have succeeded. None until that has been looked up for the present members.
+    succeeded: int | None = None
+    # The members that a partial gang was left without, and when its bound ones are evicted for that.
+    owed: set[str] = field(default_factory=set)
+    evict_at: float = math.inf
+    is_evicting: bool = False
+    # The UIDs of those that have been told that they could not be evicted.
+    blocked: set[str] = field(default_factory=set)
+
+    @property
+    def gang(self) -> Gang:
+        return self.state.gang
+
+    @property
+    def rank(self) -> tuple[bool, int, float, Gang]:
+        """Partial gangs go first, then the highest priority, then the oldest."""
+        pods = [each.pod for each in self.state.waiting.values()]
+        priority, created = min((p.priority for p in pods), default=0), min((p.created for p in pods), default=0)
+        return not self.owed, -priority, created, self.gang
+
+
+class _Fit(NamedTuple):
+    need: Need
+    members: list[Member]
+    plan: GangPlan
+
+
+class GangQueue:
+    """`is_awaited` says whether a gang's size may be about to appear, and `is_outranked` whether a single pod of more
+    than that priority is about to be woken. `on_start` and `on_abort` hear of attempts."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        placer: Placer,
+        binder: Binder,
+        unplaced: UnplacedGangs,
+        *,
+        is_awaited: Callable[[Gang], bool],
+        is_outranked: Callable[[int], bool],
+        on_start: Callable[[Entry, Attempt], None],
+        on_abort: Callable[[Entry, Attempt], None],
+    ) -> None:
+        self._ledger, self._placer, self._binder, self._unplaced = ledger, placer, binder, unplaced
+        self._is_awaited, self._is_outranked = is_awaited, is_outranked
+        self._on_start, self._on_abort = on_start, on_abort
+        self._nodes = MemberNodes(ledger)
+        self.entries: dict[Gang, Entry] = {}
+        self.term = ""
+        self._freed = 0
+        ledger.gangs.on_changed.append(self._changed)
+        ledger.on_pod_bound.append(self._bound)
+        ledger.on_room_freed.append(self._room_freed)
+        ledger.quotas.on_freed.append(self._room_freed)
+
+    def begin(self, term: str) -> None:
+        """Starts a term from what the pods show, and books the rest of each partial gang before any other pod."""
+        self.abort_all()
+        self.term, self.entries = term, {}
+        self._unplaced.gangs.clear()
+        for gang, state in self._ledger.gangs.states.items():
+            entry = self.entries[gang] = Entry(state, joined=state.joined, lost=state.lost)
+            self._owe(entry, left_unbound(state))
+        for entry in sorted((entry for entry in self.entries.values() if entry.owed), key=lambda entry: entry.rank):
+            self.decide(entry)
+
+    def abort_all(self) -> None:
+        for entry in list(self.entries.values()):
+            if entry.attempt:
+                entry.attempt.abort("this replica no longer leads")
+
+    def is_due(self, entry: Entry, now: float) -> bool:
+        needs_room = entry.wait is not None and entry.wait.cause in (Cause.ROOM, Cause.QUOTA, Cause.REFUSED)
+        return entry.attempt is None and (entry.due <= now or (needs_room and entry.freed != self._freed))
+
+    def need(self, entry: Entry) -> Need | None:
+        """None for a gang that has no size."""
+        if (size := self._ledger.gangs.size(entry.gang)) is None:
+            return None
+        sent = self.sent(entry)
+        if entry.owed and not sent and (not entry.state.holds_cards or len(entry.state.running) >= size):
+            self._owe(entry, set())
+        return need_of(entry.state, size, sent, entry.owed, entry.succeeded or 0)
+
+    def sent(self, entry: Entry) -> set[str]:
+        """The members whose Binding is under way."""
+        ledger = self._ledger
+        return {uid for uid in entry.state.waiting if uid in ledger.reservations and not ledger.is_unsent(uid)}
+
+    def decide(self, entry: Entry, *, in_filter: bool = False) -> None:
+        """Starts an attempt if the gang fits, and otherwise notes why it waits."""
+        started = time.monotonic()
+        fit = self._judge(entry, in_filter)
+        if fit and (ahead := self._due_before(entry)):
+            for other in ahead:
+                if time.monotonic() < started + _OTHERS_SECONDS and (found := self._judge(other, False)):
+                    self._start(other, found)
+            if any(other.attempt for other in ahead):
+                fit = self._judge(entry, in_filter)
+        if fit:
+            self._start(entry, fit)
+        elif entry.gang in self._unplaced.gangs:
+            entry.rest_until = started + (time.monotonic() - started) / _PLANNING_PART
+
+    def _due_before(self, entry: Entry) -> list[Entry]:
+        now, rank = time.monotonic(), entry.rank
+        due = (other for other in self.entries.values() if other.state.waiting and self.is_due(other, now))
+        return sorted((other for other in due if other.rank < rank), key=lambda other: other.rank)
+
+    def _judge(self, entry: Entry, in_filter: bool) -> _Fit | None:
+        entry.due, entry.freed, entry.rest_until = math.inf, self._freed, 0.0
+        found = self._wait_or_fit(entry, in_filter)
+        if isinstance(found, _Fit):
+            return found
+        self._set_wait(entry, found)
+        return None
+
+    def _wait_or_fit(self, entry: Entry, in_filter: bool) -> Wait | _Fit | None:
+        gang, now = entry.gang, time.monotonic()
+        # 1. See whether members must go together, and whether they are all there.
+        if (need := self.need(entry)) is None:
+            return reasons.for_size(gang) if entry.state.waiting and self._is_awaited(gang) else None
+        if not need.ready:
+            return None
+        if need.missing:
+            return reasons.for_members(entry.state, self._ledger.gangs.size(gang) or 0, need.missing)
+        if need.replaces:
+            longest = _LONGEST_AFTER_LOSS_SECONDS - (time.time() - min(each.pod.created for each in need.ready))
+            if (left := min(entry.lost_at + _AFTER_LOSS_SECONDS - now, longest)) > 0:
+                entry.due = now + left
+                return reasons.for_turn(gang)
+        if not need.together:
+            return None
+        # 2. Sit out a back-off.
+        if entry.is_evicting or now < entry.retry_at:
+            entry.due = math.inf if entry.is_evicting else entry.retry_at
+            return reasons.for_retry(gang, entry.failure)
+        # 3. Leave out the members that kube-scheduler refuses, so that no room is held or made in vain.
+        members = self._nodes.members(need.ready, entry.offered)
+        if not entry.owed or entry.failures:
+            unseen = {each.pod.uid for each in need.ready if each.tried} - entry.offered.keys()
+            refused = self._nodes.refused([member for member in members if member.pod.uid in unseen])
+            if len(members) - len(refused) < need.together:
+                return reasons.for_member(gang, refused[0].pod.name)
+            left_out = {member.pod.uid for member in refused}
+            members = [member for member in members if member.pod.uid not in left_out]
+        # 4. Plan.
+        if isinstance(plan := self._plan(entry, need, members), Wait):
+            return plan
+        # 5. Let others go first.
+        if self._must_yield(entry, members[need.together - 1].pod.priority, in_filter):
+            return reasons.for_turn(gang)
+        return _Fit(need, members, plan)
+
+    def _plan(self, entry: Entry, need: Need, members: list[Member]) -> GangPlan | Wait:
+        snapshot = room_for(self._ledger, members, takes_saved=bool(entry.owed))
+        plan = plan_gang(members, snapshot, self._placer, need.together)
+        planned = {each.pod.uid for each in plan.placed}
+        chosen = [member for member in members if member.pod.uid in planned] if plan.fits else members[: need.together]
+        wait = reasons.for_quota(entry.gang, chosen, snapshot, self._ledger)
+        if wait is None and plan.fits:
+            return plan
+        wait = wait or reasons.for_room(entry.gang, plan, need.together)
+        entry.has_yielded = False
+        may_preempt = all(each.spec.get("preemptionPolicy") != "Never" for each in need.ready)
+        for_quota = wait.cause is Cause.QUOTA
+        self._unplaced.add(UnplacedGang(entry.gang, tuple(members), need.together, for_quota, may_preempt))
+        return wait
+
+    def _must_yield(self, entry: Entry, priority: int, in_filter: bool) -> bool:
+        now = time.monotonic()
+        if entry.owed:
+            return False
+        if entry.unwakeable and not in_filter:
+            return True
+        # Gangs whose members keep each other out would fail together again, so second tries are made one at a time.
+        if entry.failures and any(other.attempt and other.failures for other in self.entries.values()):
+            entry.due = now + _YIELD_SECONDS / 4
+            return True
+        # In filter, kube-scheduler has already taken the pods in order of priority.
+        if not in_filter and not entry.has_yielded and self._is_outranked(priority):
+            entry.has_yielded, entry.due = True, now + _YIELD_SECONDS
+            return True
+        return False
+
+    def _set_wait(self, entry: Entry, wait: Wait | None) -> None:
+        if wait is None or wait.cause not in (Cause.ROOM, Cause.QUOTA):
+            self._unplaced.remove(entry.gang)
+        if (wait and wait.headline) != (entry.wait and entry.wait.headline):
+            entry.wait_since, entry.is_told = time.monotonic(), False
+        entry.wait = wait
+
+    def _start(self, entry: Entry, fit: _Fit) -> None:
+        self._set_wait(entry, reasons.for_turn(entry.gang))
+        entry.has_yielded = False
+        entry.attempt = attempt = Attempt(
+            entry.gang,
+            fit.members,
+            fit.plan,
+            ledger=self._ledger,
+            placer=self._placer,
+            binder=self._binder,
+            term=self.term,
+            meets=not entry.owed,
+            founds=not fit.need.replaces,
+            on_end=partial(self._ended, entry),
+        )
+        # A free choice can spoil the plan. And Kubernetes' own gang trial binds nothing until all have been filtered.
+        attempt.open_to_choice &= not entry.failures and entry.gang.convention is not Convention.KUBERNETES
+        if entry.owed:
+            entry.owed = set(attempt.unbound)
+        self._on_start(entry, attempt)
+
+    def _ended(self, entry: Entry, attempt: Attempt) -> None:
+        entry.attempt, entry.due = None, 0.0
+        metrics.GANG_ATTEMPTS.labels("aborted" if attempt.failure else "placed").inc()
+        if not attempt.failure:
+            entry.failures, entry.retry_at = 0, 0.0
+            self._owe(entry, set())
+            return
+        log.info("gave up an attempt at a gang", extra={"gang": entry.gang.name, "cause": attempt.failure})
+        if attempt.committed and attempt.founds:
+            self._owe(entry, set(attempt.unbound), since=attempt.progressed_at)
+        if attempt.culprit in attempt.absent and not entry.unwakeable:
+            entry.offered.pop(attempt.culprit, None)
+        entry.failures, entry.failure = entry.failures + 1, attempt.failure
+        if not entry.owed or entry.failures > 1:
+            backoff = min(2.0 ** min(entry.failures - 1, 16), _LONGEST_BACKOFF_SECONDS)
+            entry.retry_at = time.monotonic() + backoff * random.uniform(0.5, 1)
+        self._set_wait(entry, reasons.for_retry(entry.gang, entry.failure))
+        self._on_abort(entry, attempt)
+
+    def _owe(self, entry: Entry, owed: set[str], since: float | None = None) -> None:
+        deadline = (since or time.monotonic()) + self._ledger.settings.partial_gang_seconds
+        entry.owed, entry.evict_at = owed, min(entry.evict_at, deadline) if owed else math.inf
+
+    def _changed(self, gang: Gang) -> None:
+        state, entry, now = self._ledger.gangs.states.get(gang), self.entries.get(gang), time.monotonic()
+        if state is None:
+            self._unplaced.remove(gang)
+            if (entry := self.entries.pop(gang, None)) and entry.attempt:
+                entry.attempt.abort("its members were deleted")
+            return
+        entry = entry or self.entries.setdefault(gang, Entry(state))
+        entry.due, entry.is_told = 0.0, False
+        if state.joined != entry.joined:
+            entry.joined, entry.joined_at, entry.succeeded, entry.rest_until = state.joined, now, None, 0.0
+            entry.retry_at = min(entry.retry_at, now + 1)
+        if state.lost != entry.lost:
+            entry.lost, entry.lost_at, entry.succeeded = state.lost, now, None
+        for by_uid in (entry.offered, entry.told):
+            if len(by_uid) > 2 * len(state.waiting):
+                for uid in by_uid.keys() - state.waiting.keys():
+                    del by_uid[uid]
+
+    def _bound(self, pod: PodInfo) -> None:
+        if pod.gang and (entry := self.entries.get(pod.gang)):
+            if pod.uid in entry.owed:
+                entry.evict_at = math.inf
+                self._owe(entry, entry.owed - {pod.uid})
+            if entry.attempt:
+                entry.attempt.mark_bound(pod.uid)
+
+    def _room_freed(self, _where: str) -> None:
+        self._freed += 1
