@@ -1209,6 +1209,7 @@ webhooks:
     resources:
     - notebooks
     - pytorchjobs
+    - mpijobs
   - apiGroups:
     - leaderworkerset.x-k8s.io
     apiVersions:

@@ -5,12 +5,15 @@ from gpuslice.core.errors import Finding
 from gpuslice.core.kueue import queue_of
 from gpuslice.core.pods import MIRROR, controller_of
 from gpuslice.core.rawjson import annotations_of, mapping
+from gpuslice.core.request.model import PodRequest
 from webhook.context import Context
 from webhook.mutation.pod import api_server_would_refuse, is_routed, route, unroute
 from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
 from webhook.validation import allocation
+from webhook.validation.gangs.batches import Batch
+from webhook.validation.gangs.outlook import outlooks_of
 from webhook.validation.kueue import kueue_warnings
 from webhook.validation.metadata import may_concern_gpus, unread_metadata
 from webhook.validation.other_schedulers import Pods
@@ -87,10 +90,17 @@ def _validate_new_pod(review: Review, context: Context) -> Outcome:
             return outcome
         # Nobody reads the warnings that a controller gets.
         if review.dry_run or not controller_of(review.object):
-            outcome.warnings += pod_warnings(pod, request, review.namespace, context)
-        if review.dry_run:
-            outcome.preview = preview_lines([(pod, request)], context.cluster, namespace=review.namespace)
+            _foresee(review, pod, request, context, outcome)
     return outcome
+
+
+def _foresee(review: Review, pod: PodTemplate, request: PodRequest, context: Context, outcome: Outcome) -> None:
+    gangs = outlooks_of(review, [Batch(pod, request, 1, "")], {}, context)
+    outcome.warnings += pod_warnings(pod, request, review.namespace, context)
+    # A plan for each member that is really created would cost too much.
+    outcome.warnings += [each for gang in gangs for each in (gang.warnings() if review.dry_run else gang.endless)]
+    if review.dry_run:
+        outcome.preview = preview_lines([(pod, request)], context.cluster, namespace=review.namespace, gangs=gangs)
 
 
 def _other_settings(review: Review, context: Context) -> list[Finding]:

@@ -1,6 +1,6 @@
 """Runs admission on manifests from files, with no cluster."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,8 @@ import jsonpatch
 from gpuslice.core.cluster_view import NO_TURNOVER, ClusterView, NeverFits, Preview, Turnover
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
+from gpuslice.core.gang import Gang
+from gpuslice.core.group_kinds import group_kinds
 from gpuslice.core.names import Install
 from gpuslice.core.native_quota import NativeQuota, read_native
 from gpuslice.core.pods import MIRROR
@@ -42,6 +44,8 @@ class NoCluster(ClusterView):
     # By namespace, from the quotas among the files. No pod uses them.
     honoured: Mapping[str, Sequence[CapUse]] = field(default_factory=dict)
     native: Mapping[str, Sequence[NativeQuota]] = field(default_factory=dict)
+    # From the PodGroups among the files.
+    gang_sizes: Mapping[Gang, int | None] = field(default_factory=dict)
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         return None
@@ -59,6 +63,9 @@ class NoCluster(ClusterView):
     def native_quotas(self, namespace: str) -> Sequence[NativeQuota]:
         return self.native.get(namespace, ())
 
+    def gang_size(self, gang: Gang) -> int | None:
+        return self.gang_sizes.get(gang.group)
+
     def preview(self, spec: Json, request: PodRequest, replicas: int = 1, turnover: Turnover = NO_TURNOVER) -> Preview:
         return Preview(None, {}, "no node offers a GPU yet", 0)
 
@@ -66,14 +73,25 @@ class NoCluster(ClusterView):
 def offline_context(
     settings: Settings, offered: Collection[str], manifests: Iterable[Json] = (), namespace: str = "default"
 ) -> Context:
-    """A context with no cluster. It has the quotas among `manifests`, and nodes that list the resources `offered`."""
+    """A context with no cluster. It has the quotas and groups among `manifests`, and nodes that list `offered`."""
+    manifests = list(manifests)
     honoured: dict[str, list[CapUse]] = {}
     native: dict[str, list[NativeQuota]] = {}
     for quota in (each for each in manifests if (each.get("apiVersion"), each.get("kind")) == ("v1", "ResourceQuota")):
         home = _namespace_of(quota, namespace)
         honoured.setdefault(home, []).extend(CapUse(cap, 0) for cap in read_caps(quota, settings))
         native.setdefault(home, []).extend(filter(None, [read_native({**quota, "status": None})]))
-    return Context(settings, NoCluster(offered, honoured, native), Install(), in_a_hurry=False)
+    sizes = dict(_gang_sizes(manifests, settings, namespace))
+    return Context(settings, NoCluster(offered, honoured, native, sizes), Install(), in_a_hurry=False)
+
+
+def _gang_sizes(manifests: Iterable[Json], settings: Settings, namespace: str) -> Iterator[tuple[Gang, int | None]]:
+    kinds = {(kind.api_group, kind.plural): kind for kind in group_kinds(settings)}
+    for each in filter(is_object, manifests):
+        kind = kinds.get((each["apiVersion"].rpartition("/")[0], f"{each['kind'].lower()}s"))
+        if kind and isinstance(mapping(each, "metadata").get("name"), str):
+            for name, size in kind.sizes(each).items():
+                yield Gang(_namespace_of(each, namespace), kind.convention, name), size
 
 
 def _namespace_of(manifest: Json, default: str) -> str:

@@ -54,10 +54,10 @@ def preview(
     gpu_nodes = [node.info for node in states if node.info.cards or node.info.problem]
     excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
-    demand = _as_admitted(spec, request, ledger)
-    pod = PodInfo("", namespace, "", "", demand, scope=_scope(spec, priority_class))
+    demand = admitted_demand(spec, request, ledger)
+    pod = PodInfo("", namespace, "", "", demand, scope=scope_in_class(spec, priority_class))
     # A pod frees quota wherever it ends.
-    snapshot = _after(turnover, ledger, ledger.nodes if namespace in ledger.quotas.caps else allowed)
+    snapshot = after_turnover(turnover, ledger, ledger.nodes if namespace in ledger.quotas.caps else allowed)
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
     roomy = [name for name in allowed if has_host_room(demand, name, snapshot)]
     unknown = not_considered(spec, ledger, [ledger.nodes[name].info for name in allowed])
@@ -70,10 +70,7 @@ def preview(
     priority = spec.get("priority", priority_class.get("value", 0))
     policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
     if placement is None:
-        if (over := _over_quota(pod, trial, allowed)) or not rooms:
-            reason = str(over or _describe_exclusions(excluded))
-        else:
-            reason = _describe(ledger, demand, trial, {n: n for n in allowed})
+        reason, over = why_unplaced(ledger, pod, trial, excluded)
         evicting = None
         if isinstance(priority, int) and policy != "Never":
             preemptor = replace(pod, priority=priority)
@@ -89,13 +86,23 @@ def preview(
     return Preview(placement.node, cards, reason, fitting, at_least, None, unknown, over)
 
 
-def _scope(spec: Json, priority_class: Json) -> PodScope:
+def why_unplaced(
+    ledger: Ledger, pod: PodInfo, snapshot: Snapshot, excluded: Mapping[str, str]
+) -> tuple[str, OverQuota | None]:
+    """Why a pod fits none of the nodes, and the cap if one is the cause. `snapshot` has the rooms that it sees."""
+    allowed = [name for name, reason in excluded.items() if not reason]
+    if (over := _over_quota(pod, snapshot, allowed)) or not allowed:
+        return str(over or _describe_exclusions(excluded)), over
+    return _describe(ledger, pod.demand, snapshot, {name: name for name in allowed}), None
+
+
+def scope_in_class(spec: Json, priority_class: Json) -> PodScope:
     """With the default priority class, which the API server gives to a pod that names none."""
     scope = pod_scope(spec)
     return scope._replace(priority_class=scope.priority_class or mapping(priority_class, "metadata").get("name", ""))
 
 
-def _after(turnover: Turnover, ledger: Ledger, nodes: Iterable[str]) -> Snapshot:
+def after_turnover(turnover: Turnover, ledger: Ledger, nodes: Iterable[str]) -> Snapshot:
     """The cluster without the pods that go in any case. Terminating ones are looked for on these nodes."""
     snapshot = ledger.snapshot()
     ending = (pod for name in nodes if turnover.eventually for pod in ledger.nodes[name].terminating_gpu_pods())
@@ -152,7 +159,7 @@ def _replicas(
     return _Count(fitting, at_least, reason)
 
 
-def _as_admitted(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:
+def admitted_demand(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:
     """A template's demand, with the resources that the webhook will add to its pods to call the device plugin."""
     try:
         demand = demand_of(spec, request, ledger.settings)

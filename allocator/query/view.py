@@ -1,6 +1,6 @@
 """The ledger as admission sees it. Answers that depend only on the nodes are kept until a node changes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import orjson
 
+from allocator.query.gangs import new_member, preview_gang
 from allocator.query.never_fits import never_fits
 from allocator.query.preview import preview
 from allocator.query.taints import by_lasting_taints, fewest_to_tolerate
@@ -19,6 +20,8 @@ from allocator.state.predicates import REQUIRED, exclusions, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
 from gpuslice.core.dra import classes_by_resource
+from gpuslice.core.gang import Gang
+from gpuslice.core.gang_preview import GangPreview, NewMembers
 from gpuslice.core.native_quota import NativeQuota
 from gpuslice.core.objects import Object, Pod
 from gpuslice.core.quota import Cap, CapUse
@@ -30,6 +33,8 @@ _ANSWERS_KEPT = 512
 _LARGEST_KEY_BYTES = 4096
 # The bytes of a longer affinity and tolerations, times the nodes. Matching this much takes about 0.2 seconds.
 _MOST_MATCHING = 10_000_000
+# Planning this many members takes about as long.
+_LARGEST_GANG = 1024
 _TOO_LONG = "its node affinity and tolerations, which are too long to match against so many nodes"
 _TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration (the pods need its toleration)"
 # The model, the size and whether it is a MIG instance, of each card of a node that a pod accepts.
@@ -185,17 +190,40 @@ class LedgerView:
         if (shorter := self._matchable(spec)) is not spec:
             found = self.preview(shorter, request, replicas, turnover)
             return replace(found, not_considered=(*found.not_considered, _TOO_LONG))
-        wanted = spec.get("priorityClassName")
-        classes = self._priority_classes.values()
-        chosen = (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault")))
         admitted = self._tolerating.applied(spec, request, self._ledger.settings)
-        priority_class = next(chosen, {})
+        priority_class = self._priority_class(spec)
         found = preview(
             self._ledger, self._placer, admitted, request, replicas, priority_class, turnover, namespace=self._namespace
         )
         if found.node and self._tolerating.enabled is None and self._barring(spec, request):
             return replace(found, not_considered=(*found.not_considered, _TOLERATION_ASSUMED))
         return found
+
+    def gang_size(self, gang: Gang) -> int | None:
+        return self._ledger.gangs.size_elsewhere(gang)
+
+    def gang_members(self, gang: Gang) -> list[str]:
+        state = self._ledger.gangs.states.get(gang)
+        return [*state.waiting, *(pod.uid for pod in state.running)] if state else []
+
+    def preview_gang(
+        self, gang: Gang, size: int, new: Sequence[NewMembers], turnover: Turnover = NO_TURNOVER
+    ) -> GangPreview | None:
+        if size > _LARGEST_GANG:
+            return None
+        members, unweighed = [], []
+        for spec, labels, request, pods in new:
+            shorter = self._matchable(spec)
+            unweighed += [_TOO_LONG] * (shorter is not spec)
+            admitted = self._tolerating.applied(shorter, request, self._ledger.settings) if request else shorter
+            member = new_member(self._ledger, gang, admitted, labels, request, self._priority_class(spec))
+            members += [member] * min(pods, size)
+        found = preview_gang(self._ledger, self._placer, gang, size, members, turnover)
+        return replace(found, not_considered=(*found.not_considered, *unweighed))
+
+    def _priority_class(self, spec: Json) -> Json:
+        wanted, classes = spec.get("priorityClassName"), self._priority_classes.values()
+        return next((c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault"))), {})
 
     def _matchable(self, spec: Json) -> Json:
         """The spec, or one that every node suits if matching it would hold up the event loop."""

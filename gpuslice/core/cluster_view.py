@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from gpuslice.core.gang import Gang
+from gpuslice.core.gang_preview import GangPreview, NewMembers
 from gpuslice.core.native_quota import NativeQuota
 from gpuslice.core.quota import Cap, CapUse, OverQuota
 from gpuslice.core.rawjson import Json
@@ -128,6 +130,20 @@ class ClusterView(Protocol):
 
     def quota_uses(self, namespace: str) -> Sequence[CapUse] | None:
         """The namespace's `limits.` caps, whichever pods they cover, and the use of each."""
+        return None
+
+    def gang_size(self, gang: Gang) -> int | None:
+        """The size that another object, such as a PodGroup, gives the gang."""
+        return None
+
+    def gang_members(self, gang: Gang) -> Collection[str]:
+        """The UIDs of the gang's pods, bound or not, that are not terminating."""
+        return ()
+
+    def preview_gang(
+        self, gang: Gang, size: int, new: Sequence[NewMembers], turnover: Turnover = NO_TURNOVER
+    ) -> GangPreview | None:
+        """Whether the gang would be placed now, with these pods added to it. No pod is `replaced` until it is."""
         return None
 
     def in_namespace(self, namespace: str) -> "ClusterView":

@@ -20,6 +20,9 @@ class NativeQuota(NamedTuple):
     # The cap on what the webhook charges pods for GPU memory, with Kubernetes' own count.
     charged: CapUse | None
     other_keys: tuple[str, ...]
+    name: str = ""
+    # Those of the other keys whose amounts can be read, in thousandths.
+    hard_milli: tuple[tuple[str, int], ...] = ()
 
     def covers(self, pod: PodScope) -> bool:
         return all(requirement.matches(pod) for requirement in self.scopes)
@@ -33,9 +36,10 @@ def read_native(quota: Json) -> NativeQuota | None:
         scopes = read_scopes(spec)
     except ScopeError:
         return None
-    charged = None
+    charged, name = None, str(mapping(quota, "metadata").get("name") or "")
     if (hard := quantity_or_none(mapping(spec, "hard").get(CHARGED))) is not None and hard >= 0:
-        name = str(mapping(quota, "metadata").get("name") or "")
         used = quantity_or_none(mapping(quota, "status", "used").get(CHARGED)) or 0
         charged = CapUse(Cap(name, CHARGED, "memory", min(hard // MIB, 2**62), scopes), -(-used // MIB))
-    return NativeQuota(scopes, charged, tuple(key for key in keys if key != CHARGED)) if keys else None
+    others = {key: quantity_or_none(spec["hard"].get(key)) for key in keys if key != CHARGED}
+    amounts = tuple((key, int(amount * 1000)) for key, amount in others.items() if amount is not None and amount >= 0)
+    return NativeQuota(scopes, charged, tuple(others), name, amounts) if keys else None

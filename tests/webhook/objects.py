@@ -113,6 +113,12 @@ def every_kind(limits):
             {"pytorchReplicaSpecs": {"Master": {"template": template}, "Worker": {"template": template}}},
             ["pytorchReplicaSpecs.Master.template.spec", "pytorchReplicaSpecs.Worker.template.spec"],
         ),
+        (
+            "kubeflow.org/v1",
+            "MPIJob",
+            {"mpiReplicaSpecs": {"Launcher": {"template": template}, "Worker": {"template": template}}},
+            ["mpiReplicaSpecs.Launcher.template.spec", "mpiReplicaSpecs.Worker.template.spec"],
+        ),
         ("ray.io/v1", "RayCluster", ray, in_ray),
         ("ray.io/v1", "RayService", {"rayClusterConfig": ray}, [f"rayClusterConfig.{path}" for path in in_ray]),
         ("ray.io/v1", "RayJob", ray_job, in_ray_job),

@@ -1,5 +1,7 @@
 """Builds the patch that sends a new GPU pod to our scheduler. It keeps what the user wrote."""
 
+import jsonpatch
+
 from gpuslice.core import names
 from gpuslice.core.errors import Finding, quoted
 from gpuslice.core.field_path import child
@@ -167,3 +169,12 @@ def _write_resources(container: Container, missing: Json, own: dict[str, str | N
         outcome.patch += [{"op": "add", "path": pointer(*at, "limits", k), "value": v} for k, v in added.items()]
     elif added:
         outcome.patch.append({"op": "add", "path": pointer(*at, "limits"), "value": added})
+
+
+def with_node_name_as_affinity(spec: Json) -> Json:
+    """A pod spec as it is once routed, as far as the choice of a node goes."""
+    if not spec.get("nodeName"):
+        return spec
+    # Only these two keys are patched, so only they are copied.
+    pod = {"spec": {key: spec[key] for key in ("nodeName", "affinity") if key in spec}}
+    return {**spec, "nodeName": None, **jsonpatch.apply_patch(pod, node_name_as_affinity(spec))["spec"]}

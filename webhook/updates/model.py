@@ -81,6 +81,8 @@ class Rollout:
     blocker: Stall | None = None
     remarks: Sequence[str] = ()
     not_considered: Sequence[str] = ()
+    # How many pods beyond `replicas` a rolling update may add. None where pods are replaced in place, or all at once.
+    surge: int | None = None
 
     @property
     def placed(self) -> int:

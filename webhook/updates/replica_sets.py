@@ -59,7 +59,7 @@ def _rolling(replicas: int, pods: Sorted, limits: Json, path: str) -> Rollout:
     surge = count(limits.get("maxSurge", "25%"), 1, replicas, round_up=True)
     # A surge lets a rollout go faster, not further. But with none, one replica may always be missing.
     unavailable = max(count(limits.get("maxUnavailable", "25%"), 0, replicas), surge == 0)
-    return Rollout(replicas, pods.current, pods.terminating, pods.outdated, unavailable, path)
+    return Rollout(replicas, pods.current, pods.terminating, pods.outdated, unavailable, path, surge=surge)
 
 
 def _scaled_first(change: Change, rollout: Rollout) -> Rollout:

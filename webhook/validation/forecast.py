@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuslice.core.cluster_view import PREEMPTION, ClusterView, Preview, Turnover
 from gpuslice.core.errors import counted, listed
+from gpuslice.core.gang_preview import GangPreview
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
@@ -30,8 +31,14 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    spec: Json, request: PodRequest, rollout: Rollout, cluster: ClusterView, room: QuotaRoom = NO_QUOTA
+    spec: Json,
+    request: PodRequest,
+    rollout: Rollout,
+    cluster: ClusterView,
+    room: QuotaRoom = NO_QUOTA,
+    gang: Callable[[Turnover], GangPreview | None] | None = None,
 ) -> Forecast:
+    """`gang` previews the gang that the first pods must be placed with, once these others have gone."""
     if rollout.per_node:
         spec = as_daemon(spec)
         if (nodes := cluster.nodes_for(spec)) is not None:
@@ -44,7 +51,8 @@ def forecast(
 
     def place(replicas: int, unavailable: int | None, eventually: bool) -> Preview:
         turnover = rollout.turnover(unavailable)._replace(eventually=eventually)
-        return room.applied(cluster.preview(spec, request, replicas, turnover), replicas, turnover, rollout)
+        found = _as_gang(cluster.preview(spec, request, replicas, turnover), gang(turnover) if gang else None)
+        return room.applied(found, replicas, turnover, rollout)
 
     def play(unavailable: int | None, eventually: bool = True) -> Preview:
         """The preview if that many replicas may be missing at once."""
@@ -57,7 +65,10 @@ def forecast(
         return preview
 
     preview = play(rollout.unavailable, eventually=False)
-    stall = None if _all_fit(preview, needed) or not (rollout.outdated or rollout.leaving) else _stall(rollout, play)
+    stall = None
+    if not _all_fit(preview, needed) and (rollout.outdated or rollout.leaving):
+        whole = gang(rollout.turnover(rollout.unavailable)) if gang else None
+        stall = _stall(rollout, play, min(whole.size - whole.bound, needed) if whole else 1)
     going = sum(map(is_placed, _going(rollout, preview)))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
@@ -66,6 +77,14 @@ def forecast(
         # The cards may run out first, and more of them would not help.
         short = room.short_of(needed)
     return Forecast(lines, rollout.blocker or stall, preview if settled else None, preview.not_considered, short)
+
+
+def _as_gang(preview: Preview, whole: GangPreview | None) -> Preview:
+    """The preview of replicas that are placed one by one, changed to none if their gang does not fit."""
+    if whole is None or whole.fits:
+        return preview
+    why = f"its gang has room for {whole.bound + whole.fitting} of {whole.size}: {whole.shortfall}"
+    return Preview(None, {}, why, 0, False, ("", whole.victims) if whole.victims else None, over_quota=whole.over_quota)
 
 
 def _all_fit(preview: Preview, replicas: int) -> bool:
@@ -90,8 +109,11 @@ def _count(rollout: Rollout, preview: Preview, going: int) -> list[str]:
     return [line + (f"{'; the next would wait' if fitting else ''}: {preview.shortfall}" if preview.shortfall else "")]
 
 
-def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | None:
-    """Says why the rollout leaves outdated pods or loses replicas, and what lets it finish. None if waiting does."""
+def _stall(rollout: Rollout, play: Callable[[int | None], Preview], together: int) -> Stall | None:
+    """Says why the rollout leaves outdated pods or loses replicas, and what lets it finish. None if waiting does.
+
+    The first `together` new pods wait for one another.
+    """
     needed, preview = rollout.needed, play(rollout.unavailable)
     if preview.preemption or _all_fit(preview, needed):
         return None
@@ -114,7 +136,7 @@ def _stall(rollout: Rollout, play: Callable[[int | None], Preview]) -> Stall | N
     # One is usually enough, and each try places every replica.
     tries = range(0) if _all_fit(play(1), needed) else range(1, needed)
     least = 1 + bisect_left(tries, True, key=lambda unavailable: _all_fit(play(unavailable), needed))
-    return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(least)))
+    return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(max(least, together))))
 
 
 def _on_each_node(

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gpuslice.core.cluster_view import ClusterView
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
 from gpuslice.core.pods import Container, Phase, containers_of, controller_of, peak
-from gpuslice.core.rawjson import Json
+from gpuslice.core.rawjson import Json, sequence
 from gpuslice.core.request.model import ALL_CORES, ContainerRequest, PodRequest
 from gpuslice.core.request.shares import BYTES_FROM
 from gpuslice.core.settings.dialects import Role
@@ -210,3 +211,12 @@ def _cause(asker: _Asker, name: str, settings: Settings) -> str:
     if asker.written.get(name, 0) >= BYTES_FROM:
         return f"it takes bytes for {dialect.memory_unit}"
     return "it does not know that a MIG instance is taken whole"
+
+
+def as_dequeued(template: PodTemplate, request: PodRequest, cluster: ClusterView) -> Json:
+    """The pod spec, taking a queue's ResourceFlavor to add the tolerations without which no card could be used."""
+    taints = cluster.taints_in_the_way(template.spec, request) if template.queue else ()
+    added = [{"key": key, "operator": "Exists", "effect": effect} for key, effect in taints]
+    return (
+        {**template.spec, "tolerations": [*sequence(template.spec, "tolerations"), *added]} if added else template.spec
+    )

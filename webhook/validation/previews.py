@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-import jsonpatch
-
 from gpuslice.core.cluster_view import ClusterView, Preview, PreviewCard
 from gpuslice.core.errors import counted, quoted
 from gpuslice.core.older_views import completed
-from gpuslice.core.rawjson import Json, sequence
 from gpuslice.core.request.model import PodRequest
-from webhook.mutation.pod import node_name_as_affinity
+from webhook.mutation.pod import with_node_name_as_affinity
 from webhook.templates.template import PodTemplate
 from webhook.updates.model import Rollout
 from webhook.updates.rollouts import ROOM_GIVEN_BACK
 from webhook.validation.forecast import Forecast, forecast
+from webhook.validation.gangs.outlook import Outlook
+from webhook.validation.gangs.previews import gang_lines, is_forming, unweighed_of, would_start
+from webhook.validation.kueue import as_dequeued
 from webhook.validation.quota_room import NO_QUOTA, quota_room
 
 # Each preview is a placement search, and admission shares a thread with the allocator.
@@ -22,16 +22,25 @@ _PREFIX = "gpuslice preview"
 
 
 def preview_lines(
-    requests: list[tuple[PodTemplate, PodRequest]], cluster: ClusterView, *, updating: bool = False, namespace: str = ""
+    requests: list[tuple[PodTemplate, PodRequest]],
+    cluster: ClusterView,
+    *,
+    updating: bool = False,
+    namespace: str = "",
+    gangs: Sequence[Outlook] = (),
 ) -> list[str]:
     """Previews each template's replicas on top of the pods that the cluster has."""
     unweighed = [ROOM_GIVEN_BACK] if updating else []
     rollouts = [Rollout(max(template.replicas or 1, 1), not_considered=unweighed) for template, _ in requests]
-    return preview_rollouts(requests, rollouts, completed(cluster), namespace)[0]
+    return preview_rollouts(requests, rollouts, completed(cluster), namespace, gangs)[0]
 
 
 def preview_rollouts(
-    requests: list[tuple[PodTemplate, PodRequest]], rollouts: Sequence[Rollout], cluster: ClusterView, namespace: str
+    requests: list[tuple[PodTemplate, PodRequest]],
+    rollouts: Sequence[Rollout],
+    cluster: ClusterView,
+    namespace: str,
+    gangs: Sequence[Outlook] = (),
 ) -> tuple[list[str], list[Forecast]]:
     """The lines that preview the templates' rollouts, and the forecast of each."""
     lines: list[str] = []
@@ -40,25 +49,31 @@ def preview_rollouts(
     for (template, request), rollout in zip(requests[:MOST_TEMPLATES], rollouts, strict=False):
         # Kubernetes applies its own quotas to the dry run of a pod.
         room = NO_QUOTA if template.is_pod else quota_room(template, request, namespace, cluster)
+        own = [gang for gang in gangs if gang.has(template.spec_path)]
+        forming = [*filter(is_forming, own)]
         found = forecast(
-            _as_admitted(_as_dequeued(template, request, cluster)),
+            with_node_name_as_affinity(as_dequeued(template, request, cluster)),
             request,
             rollout,
             cluster.in_namespace(namespace),
             room,
+            forming[0].preview_after if forming else None,
         )
         prefix = f"{_PREFIX} of {template.spec_path}" if len(requests) > 1 else _PREFIX
-        place = _place(found.first, rollout) if found.first else []
+        said = [*found.lines, *(_place(found.first, rollout) if found.first else [])]
         if template.queue and rollout.needed:
             queue = quoted(template.queue)
             lines.append(f"{prefix}: Kueue must first admit it to the queue {queue}; the rest holds if it did so now")
             unweighed.append("the queue's quota and flavors")
-        lines += [f"{prefix}: {line}" for line in (*found.lines, *place, *rollout.remarks)]
+        if forming:
+            lines += [f"{_PREFIX}: {line}" for gang in forming for line in gang_lines(gang, found.short)]
+            said = [*found.lines] if _goes_on(forming[0], rollout) else []
+        lines += [f"{prefix}: {line}" for line in (*said, *rollout.remarks)]
         forecasts.append(found)
         unweighed += [*found.not_considered, *rollout.not_considered]
         if not rollout.needed and not rollout.per_node:
             continue
-        unweighed += template.not_considered
+        unweighed += [*template.not_considered, *(each for gang in own for each in unweighed_of(gang))]
         # The API server applies these to a pod before we see it, and to a template not at all.
         if not template.is_pod:
             unweighed += [*room.unweighed, "LimitRange defaults"]
@@ -66,29 +81,19 @@ def preview_rollouts(
                 unweighed.append("the RuntimeClass's node selector, tolerations and overhead")
         if template.partial:
             unweighed.append("what a runtime or base template adds")
-    if len(requests) > 1:
+    as_one = any(is_forming(gang) and all(gang.has(each.spec_path) for each, _ in requests) for gang in gangs)
+    if len(requests) > 1 and not as_one:
         unweighed.append("the room that this object's other templates take")
     if len(requests) > MOST_TEMPLATES:
         unweighed.append(f"templates after the first {MOST_TEMPLATES}")
     caveat = f"; not considered: {', '.join(dict.fromkeys(unweighed))}" if unweighed else ""
-    return [*lines, f"{_PREFIX}: nothing is reserved{caveat}"], forecasts
+    return [*dict.fromkeys(lines), f"{_PREFIX}: nothing is reserved{caveat}"], forecasts
 
 
-def _as_dequeued(template: PodTemplate, request: PodRequest, cluster: ClusterView) -> Json:
-    """The pod spec, taking a queue's ResourceFlavor to add the tolerations without which no card could be used."""
-    taints = cluster.taints_in_the_way(template.spec, request) if template.queue else ()
-    added = [{"key": key, "operator": "Exists", "effect": effect} for key, effect in taints]
-    return (
-        {**template.spec, "tolerations": [*sequence(template.spec, "tolerations"), *added]} if added else template.spec
-    )
-
-
-def _as_admitted(spec: Json) -> Json:
-    if not spec.get("nodeName"):
-        return spec
-    # Only these two keys are patched, so only they are copied.
-    pod = {"spec": {key: spec[key] for key in ("nodeName", "affinity") if key in spec}}
-    return {**spec, "nodeName": None, **jsonpatch.apply_patch(pod, node_name_as_affinity(spec))["spec"]}
+def _goes_on(gang: Outlook, rollout: Rollout) -> bool:
+    """Whether the gang would start, and more of the template's pods would then be placed alone."""
+    members = gang.members
+    return would_start(gang) and gang.rollout is not None and members.total == rollout.replicas > members.size
 
 
 def _place(preview: Preview, rollout: Rollout) -> list[str]:

@@ -20,6 +20,10 @@ from webhook.templates.template import PodTemplate
 from webhook.updates.model import Rollout, Stall
 from webhook.updates.rollouts import NO_POD_YET, ROOM_GIVEN_BACK, is_suspended, rollout_of
 from webhook.validation.deferred import excuse_deferred
+from webhook.validation.gangs.batches import batches_of
+from webhook.validation.gangs.members import gangs_of
+from webhook.validation.gangs.outlook import Outlook, outlooks_of
+from webhook.validation.gangs.turns import placed_alone
 from webhook.validation.gpu_fields import mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
 from webhook.validation.kueue import kueue_warnings
@@ -34,6 +38,8 @@ from webhook.validation.warnings import annotations_left_behind, requests_beside
 # Bounds the time that one object can take: 64 templates of one container each, or fewer larger ones.
 _MOST_WORK = 128
 Requests: TypeAlias = list[tuple[PodTemplate, PodRequest]]
+# With None for a template that asks gpuslice for no GPU.
+_Templates: TypeAlias = list[tuple[PodTemplate, PodRequest | None]]
 
 
 def validate_workload(review: Review, context: Context) -> Outcome:
@@ -43,28 +49,31 @@ def validate_workload(review: Review, context: Context) -> Outcome:
     updating = review.operation == "UPDATE"
     if updating and not review.dry_run and _leaves_pods_alone(review.object, review.old_object):
         return Outcome()
-    outcome, requests = _check(review.object, kind, review.namespace, context)
+    outcome, templates = _check(review.object, kind, review.namespace, context)
     if outcome.problems and updating:
         before, _ = _check(review.old_object, kind, review.namespace, context)
         # Scaling down or rolling out a new image must work even if the cards or the settings have changed since.
         if not Counter(map(_identity, outcome.problems)) - Counter(map(_identity, before.problems)):
             note = ". This update is allowed, but new pods will be denied"
             return Outcome(warnings=[problem.with_suffix(note) for problem in outcome.problems] + outcome.warnings)
-    if requests and not outcome.problems:
-        _foresee(review, kind, requests, context, outcome)
+    if _with_gpu(templates) and not outcome.problems:
+        _foresee(review, kind, templates, context, outcome)
     return outcome
 
 
-def _foresee(review: Review, kind: WorkloadKind, requests: Requests, context: Context, outcome: Outcome) -> None:
-    """Adds the preview, and warns of a rollout that will stall and of pods that a quota will stop."""
+def _foresee(review: Review, kind: WorkloadKind, templates: _Templates, context: Context, outcome: Outcome) -> None:
+    """Adds the preview, and warns of a rollout that will stall, and of pods that a quota or their gang will stop."""
     # Nobody reads the warnings that a controller gets.
     is_read = review.dry_run or not controller_of(review.object)
     capped = is_read and has_caps(review.namespace, context.cluster)
-    if not (review.dry_run or review.present is not None or capped):
+    batches = batches_of(review.object, review.group, templates, context.settings) if is_read else []
+    outcome.warnings += placed_alone(batches, review, context.settings)
+    if not (review.dry_run or review.present is not None or capped or gangs_of(review, batches, context)):
         return
-    charged, rollouts = _plan(review, kind, requests, context)
-    lines, forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace)
-    warnings: list[Finding] = []
+    requests = _with_gpu(templates)
+    charged, rollouts, gangs = _plan(review, kind, templates, context)
+    lines, forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace, gangs)
+    warnings = [warning for gang in gangs for warning in gang.warnings()]
     # With no card known, as in `check`, neither is what is used.
     has_cards = bool(context.cluster.card_models())
     idle = review.kind == "CronJob" or is_suspended(review.object)
@@ -77,7 +86,7 @@ def _foresee(review: Review, kind: WorkloadKind, requests: Requests, context: Co
         short = [found.short.warning] if found.short and has_cards and not later else []
         if larger := larger_than_cap(template, request, room):
             warnings += stall + larger
-        else:
+        elif not any(gang.endless and gang.has(template.spec_path) for gang in gangs):
             warnings += stall or short or more_than_cap(template, room)
     outcome.warnings[:0] = dict.fromkeys(warnings)
     outcome.preview = lines if review.dry_run else []
@@ -87,30 +96,46 @@ def stalls_of(review: Review, context: Context) -> list[Stall]:
     """Why the rollout of the reviewed workload will not finish. Empty if it will, or if that cannot be told."""
     if (kind := workload_kind(review.group, review.kind, context.settings)) is None:
         return []
-    charged, rollouts = _plan(review, kind, _check(review.object, kind, review.namespace, context)[1], context)
-    forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace)[1]
+    charged, rollouts, gangs = _plan(review, kind, _check(review.object, kind, review.namespace, context)[1], context)
+    forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace, gangs)[1]
     return [found.stall for found in forecasts if found.stall]
 
 
-def _plan(review: Review, kind: WorkloadKind, requests: Requests, context: Context) -> tuple[Requests, list[Rollout]]:
-    """The requests as their pods will have them, and the rollout of each template that is previewed."""
+def gang_warnings_of(review: Review, context: Context) -> list[Finding]:
+    """Why a gang of the reviewed workload will never have all its members."""
+    if (kind := workload_kind(review.group, review.kind, context.settings)) is None:
+        return []
+    gangs = _plan(review, kind, _check(review.object, kind, review.namespace, context)[1], context)[2]
+    return [finding for gang in gangs for finding in gang.endless]
+
+
+def _with_gpu(templates: _Templates) -> Requests:
+    return [(template, request) for template, request in templates if request is not None]
+
+
+def _plan(
+    review: Review, kind: WorkloadKind, templates: _Templates, context: Context
+) -> tuple[Requests, list[Rollout], list[Outlook]]:
+    """The requests as their pods will have them, the rollout of each template that is previewed, and the gangs."""
     old, work = {}, 0
     for template in templates_in(review.old_object, kind):
         old[template.spec_path] = template
         if (work := work + _work_in(template)) >= 2 * _MOST_WORK:
             break
+    charged = [(each, request and as_charged(each.spec, request, context)) for each, request in templates]
+    requests = _with_gpu(charged)
     rollouts = [rollout_of(review, template, old.get(template.spec_path)) for template, _ in requests[:MOST_TEMPLATES]]
-    charged = [(template, as_charged(template.spec, request, context)) for template, request in requests]
-    return charged, rollouts
+    by_path = {template.spec_path: rollout for (template, _), rollout in zip(requests, rollouts, strict=False)}
+    gangs = outlooks_of(review, batches_of(review.object, review.group, charged, context.settings), by_path, context)
+    return requests, rollouts, gangs
 
 
-def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context) -> tuple[Outcome, Requests]:
+def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context) -> tuple[Outcome, _Templates]:
     total = Outcome()
-    requests: Requests = []
-    checked: list[Pods] = []
+    templates: _Templates = []
     # The match conditions do this for Kubernetes' own kinds.
     if not is_kubernetes_own(kind.group) and not mentions_gpus(workload, context.settings):
-        return total, requests
+        return total, templates
     work = 0
     for template in templates_in(workload, kind):
         if work >= _MOST_WORK and context.in_a_hurry:
@@ -119,7 +144,7 @@ def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context)
             break
         work += _work_in(template)
         outcome, request = check_template(template, namespace, context)
-        checked.append(Pods(template, request is not None))
+        templates.append((template, request))
         excuse_deferred(template, context.settings, outcome)
         total.problems += outcome.problems
         total.warnings += outcome.warnings + requests_beside_containers(template, context.settings)
@@ -128,18 +153,18 @@ def _check(workload: Json, kind: WorkloadKind, namespace: str, context: Context)
             if not (is_kubernetes_own(kind.group) or outcome.problems or template.deferred):
                 total.warnings += missing_limits(template, context.settings)
             continue
-        requests.append((template, request))
         if template.queue:
             total.warnings += kueue_warnings(workload, template, request, context)
         if template.spec.get("nodeName"):
             total.warnings += template.located([node_name_warning(template.spec, template.spec_path)])
         if kind.group == "serving.kserve.io":
             total.warnings += template.located(cpu_image_warnings(workload, template, request))
-    total.warnings += annotations_left_behind(workload, [template for template, _ in requests])
+    checked = [Pods(template, request is not None) for template, request in templates]
+    total.warnings += annotations_left_behind(workload, [template for template, _ in _with_gpu(templates)])
     total.warnings += unread_metadata(workload, checked, context.settings)
     total.warnings += unread_queue(workload, kind.group, checked, context.settings)
     # Several templates can inherit one field.
-    return Outcome([*dict.fromkeys(total.problems)], [*dict.fromkeys(total.warnings)]), requests
+    return Outcome([*dict.fromkeys(total.problems)], [*dict.fromkeys(total.warnings)]), templates
 
 
 def _leaves_pods_alone(new: Json, old: Json) -> bool:

@@ -104,6 +104,11 @@
   resource: pytorchjobs
   pods:
     - {spec: spec.pytorchReplicaSpecs.*.template.spec, replicas: [spec.pytorchReplicaSpecs.*.replicas]}
+- group: kubeflow.org
+  kind: MPIJob
+  resource: mpijobs
+  pods:
+    - {spec: spec.mpiReplicaSpecs.*.template.spec, replicas: [spec.mpiReplicaSpecs.*.replicas]}
 - group: trainer.kubeflow.org
   kind: TrainJob
   resource: trainjobs

@@ -13,6 +13,7 @@ from tests.allocator.binding.handshake.players import PLAYERS
 from tests.builders import CORES, COUNT, MEMORY, PERCENT, instances, node, tenant
 from tests.cluster import container, gpu_pod
 from tests.webhook.advice.editing import WANTED_MIB, Case
+from tests.webhook.advice.gangs import gangs
 from tests.webhook.objects import deployment, inference_service, manifest, quota
 from tests.webhook.updates.test_rollouts import changed, own, replica_set_of, stored
 from webhook.review import Present
@@ -431,7 +432,7 @@ def files():
 def groups():
     """The cases, by the name of their test."""
     kinds = (sizes, annotations, gang_names, pod_fields, copies, devices, servers, rollouts, quotas, queues, files)
-    found = {each.__name__: [*each()] for each in kinds}
+    found = {each.__name__: [*each()] for each in (*kinds, gangs)}
     for name, settings in installs():
         found[name] = [Case(obj, settings) for obj in (*naming_mistakes(settings), *amount_mistakes(settings))]
         found[name] += [Case(obj, settings) for obj in quota_keys(settings)]

@@ -49,12 +49,12 @@ class Case:
         return Case(**{**vars(self), **own})
 
 
-def _dicts(value):
+def dicts_in(value):
     if isinstance(value, dict):
         yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _dicts(item)
+            yield from dicts_in(item)
 
 
 class Edit:
@@ -81,11 +81,11 @@ class Edit:
 
     @property
     def spec(self):
-        return next(each for each in _dicts(self.case.obj) if "containers" in each)
+        return next(each for each in dicts_in(self.case.obj) if "containers" in each)
 
     @property
     def annotations(self):
-        pod = next(each for each in _dicts(self.case.obj) if each.get("spec") is self.spec)
+        pod = next(each for each in dicts_in(self.case.obj) if each.get("spec") is self.spec)
         return pod.setdefault("metadata", {}).setdefault("annotations", {})
 
     @property
