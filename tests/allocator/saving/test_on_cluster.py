@@ -1,0 +1,54 @@
+"""Saved room behind the real kube-scheduler."""
+
+from gpuslice.core import names
+from gpuslice.core.pods import condition
+from tests.cluster import gpu_pod, metric, wait_for
+
+SETTINGS = {"reserveAfterSeconds": 1}
+KEPT_OUT = "no room for it beyond what is saved"
+
+
+def saved_for(cluster, name):
+    return cluster.wait_pod(name, lambda pod: condition(pod, names.ROOM_SAVED), "have room saved")["message"]
+
+
+def test_small_pods_stop_overtaking_a_large_one_and_a_failover_changes_nothing(use_cluster):
+    cluster = use_cluster(SETTINGS)
+    for name, mib in (("stays", 14000), ("first", 6000), ("second", 6000)):
+        cluster.create(gpu_pod(name, mib))
+        card = cluster.wait_placed(name).containers["main"][0].uuid
+    cluster.create(gpu_pod("large", 16000))
+    assert card in saved_for(cluster, "large")
+    cluster.wait_unschedulable("large", saying="being saved for this pod")
+    assert metric(cluster.sandbox.leader(), "gpuslice_saved_memory_bytes") == 16000 * 2**20
+    cluster.create(gpu_pod("elsewhere", 2000))
+    assert cluster.wait_placed("elsewhere").containers["main"][0].uuid != card
+    cluster.create(gpu_pod("small", 4000))
+    cluster.wait_unschedulable("small", saying=KEPT_OUT)
+
+    cluster.sandbox.stop_serve()
+    cluster.delete("first")
+    cluster.sandbox.start_serve()
+    cluster.create(gpu_pod("later", 4000))
+    cluster.wait_unschedulable("later", saying=KEPT_OUT)
+    cluster.delete("second")
+    assert cluster.wait_placed("large").containers["main"][0].uuid == card
+    cluster.wait_pod("large", lambda pod: not condition(pod, names.ROOM_SAVED), "lose the condition")
+    cluster.assert_not_overbooked()
+
+
+def test_room_is_given_up_when_kube_scheduler_no_longer_passes_the_waiter(use_cluster):
+    cluster = use_cluster(SETTINGS)
+    cluster.create_all(gpu_pod(name, 10000) for name in "ab")
+    wait_for(lambda: len(cluster.placed()) == 2, "both tenants to be placed")
+    large = gpu_pod("large", {"nvidia.com/gpumem": 16000, "nvidia.com/gpu": 2})
+    plain = gpu_pod("plain")
+    for each in (large, plain):
+        each["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "100"}
+    cluster.create(large)
+    saved_for(cluster, "large")
+    cluster.create(gpu_pod("small", 4000))
+    cluster.wait_unschedulable("small", saying=KEPT_OUT)
+    cluster.create(plain)
+    cluster.wait_placed("small")
+    cluster.wait_pod("large", lambda pod: not condition(pod, names.ROOM_SAVED), "lose the condition")
