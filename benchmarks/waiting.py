@@ -32,6 +32,7 @@ SCENARIOS = {
     "closest": "the pods are alike, and every share ends on the card that is closest to fitting them",
     "room": "the pods wait for room",
     "quota": "they are over their namespace's cap, whose use changes with every share",
+    "gangs": "they are gangs of six, of which more or fewer members would fit after each share",
     "failover": "a new leader takes over after they have been refused",
     "cpu": "each share also decides whether its node has CPU for them, which kube-scheduler words itself",
 }
@@ -49,6 +50,7 @@ _SHAPES = (
     [{MEMORY: "12000"}, {MEMORY: "12000"}],
 )
 _MOST_AWAY = 3
+_GANG = 6
 _BENCHMARK_USER = "admin"
 _REFUSALS = "gpuslice_filter_decisions_total", {"outcome": "waits"}
 
@@ -58,8 +60,10 @@ def measure(sandbox: Sandbox, scenario: str, pods: int, shares: int, quiet_secon
     api, chance = sandbox.api, random.Random(0)
     sandbox.plane.nodes.act(start_pods=False, finish_deletions=False)
     present = _fill_cards(sandbox, chance, scenario, shares)
-    shapes = _SHAPES[:1] if scenario == "closest" else _SHAPES
+    shapes = {"closest": _SHAPES[:1], "gangs": [[{MEMORY: "12000"}]]}.get(scenario, _SHAPES)
     waiting = [_waiter(f"waits-{n}", shape) for n, shape in zip(range(pods), cycle(shapes))]
+    for number, each in enumerate(waiting if scenario == "gangs" else ()):
+        each["metadata"]["annotations"] = {names.GANG: f"gang-{number // _GANG}", names.GANG_SIZE: str(_GANG)}
 
     def step(action: Callable[[], object], tries: int = pods) -> Counter[str]:
         return _writes_after(sandbox, action, tries, quiet_seconds)

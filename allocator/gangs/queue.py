@@ -222,14 +222,21 @@ class GangQueue:
         return _Fit(need, members, plan)
 
     def _plan(self, entry: Entry, need: Need, members: list[Member]) -> GangPlan | Wait:
-        snapshot = room_for(self._ledger, members, takes_saved=bool(entry.owed))
+        ledger, snapshot = self._ledger, room_for(self._ledger, members, takes_saved=True)
         plan = plan_gang(members, snapshot, self._placer, need.together)
         planned = {each.pod.uid for each in plan.placed}
         chosen = [member for member in members if member.pod.uid in planned] if plan.fits else members[: need.together]
         wait = reasons.for_quota(entry.gang, chosen, snapshot, self._ledger)
         if wait is None and plan.fits:
-            return plan
-        wait = wait or reasons.for_room(entry.gang, plan, need.together)
+            # Only a gang that fits is kept out by saved room. Any other waits, or preempts, as if there were none.
+            saved = [] if entry.owed else ledger.saved_from(min((m.pod for m in members), key=lambda p: p.priority))
+            if saved:
+                plan = plan_gang(members, room_for(ledger, members, takes_saved=False), self._placer, need.together)
+            if plan.fits:
+                return plan
+            wait = reasons.for_saved(entry.gang, saved)
+        is_saved_for = any(member.pod.uid in ledger.saved.pods for member in members)
+        wait = wait or reasons.for_room(entry.gang, plan, need.together, is_saved_for=is_saved_for)
         entry.has_yielded = False
         may_preempt = all(each.spec.get("preemptionPolicy") != "Never" for each in need.ready)
         for_quota = wait.cause is Cause.QUOTA

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from allocator.gangs.planning import GangPlan, Member
 from allocator.scheduling.fit_errors import closest, fit_error
 from allocator.scheduling.over_quota import accepted_sizes, quota_verdict
+from allocator.scheduling.rejections import describe_saved
 from allocator.scheduling.uncharged import why_uncovered
 from allocator.state.fit import fits
 from allocator.state.gangs import GangState
+from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.quotas import counted_mib
 from allocator.state.snapshot import Snapshot
@@ -71,7 +73,11 @@ def for_retry(gang: Gang, failure: str) -> Wait:
     return _wait(gang, Cause.REFUSED, f"waits to be tried again, because {failure}")
 
 
-def for_room(gang: Gang, plan: GangPlan, needed: int) -> Wait:
+def for_saved(gang: Gang, saved: Sequence[PodInfo]) -> Wait:
+    return _wait(gang, Cause.ROOM, "has no room beyond what is saved for a longer wait", f": {describe_saved(saved)}")
+
+
+def for_room(gang: Gang, plan: GangPlan, needed: int, *, is_saved_for: bool = False) -> Wait:
     """The reason for a plan that does not fit."""
     assert plan.stuck is not None
     pod, snapshot = plan.stuck.pod, plan.snapshot
@@ -86,6 +92,8 @@ def for_room(gang: Gang, plan: GangPlan, needed: int) -> Wait:
     else:
         why = f"does not: {next(iter(closest(fit_error(pod.demand, room) for room in sample).values()))}"
     detail = f": {len(plan.placed)} of its {counted(needed, 'waiting member')} would fit, and the next {why}"
+    if is_saved_for:
+        return _wait(gang, Cause.ROOM, "has room saved for it, and waits for the rest", detail)
     return _wait(gang, Cause.ROOM, "lacks GPU room", detail)
 
 

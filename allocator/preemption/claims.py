@@ -13,6 +13,7 @@ from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.reservation import Reservation, Stage
+from allocator.state.snapshot import Snapshot
 from gpuslice.core.gang import Gang
 
 
@@ -40,12 +41,20 @@ class Claims:
     def awaited_by(self, uid: str) -> Sequence[str]:
         return self._claims[uid].awaited if uid in self._claims else ()
 
-    def places(self, members: Sequence[Member], gone: Sequence[PodInfo], gang: Gang | None) -> list[Placed] | None:
-        """Cards for every member once those tenants have gone, or None."""
+    def places(
+        self, members: Sequence[Member], gone: Sequence[PodInfo], gang: Gang | None, *, takes_saved: bool = True
+    ) -> list[Placed] | None:
+        """Cards for every member once those tenants have gone, or None. Room saved for others is a last resort."""
         ledger = self._ledger
         if any(member.pod.uid in ledger.bound or why_uncovered(member.pod, ledger) for member in members):
             return None
         snapshot = without(gone, ledger, members[0].pod.uid)
+        unsaved = ledger.open_to(min((member.pod for member in members), key=lambda pod: pod.priority), snapshot)
+        if (placed := self._plan(members, unsaved, gang)) or unsaved is snapshot or not takes_saved:
+            return placed
+        return self._plan(members, snapshot, gang)
+
+    def _plan(self, members: Sequence[Member], snapshot: Snapshot, gang: Gang | None) -> list[Placed] | None:
         if gang is not None:
             plan = plan_gang(members, snapshot, self._placer)
             return plan.placed if plan.fits else None

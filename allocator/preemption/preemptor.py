@@ -199,6 +199,8 @@ class Preemptor:
         stale = case.is_stale(time.monotonic())
         if (case.gang and not outranks_any(case.pod.priority, self._ledger)) or not (plan := await self._search(case)):
             return _Outcome.NO_PLAN
+        if self._is_kept_out(case, plan):
+            return _Outcome.NO_PLAN
         budgets = await self.evictor.budgets() if plan.victims else []
         spared: set[str] = set()
         for _ in range(_REPLANS):
@@ -252,9 +254,15 @@ class Preemptor:
                 return found
             await asyncio.sleep(0)
 
+    def _is_kept_out(self, case: _Case, plan: Evictions) -> bool:
+        """Whether the plan evicts nobody, and only takes room that is saved for another. Then the members wait."""
+        if plan.victims or not any(self._ledger.saved_from(member.pod) for member in case.members):
+            return False
+        return self.claims.places(plan.members, plan.leaving, case.gang, takes_saved=False) is None
+
     def _claim(self, case: _Case, plan: Evictions) -> bool:
         ledger = self._ledger
-        if not are_whole(plan.victims, ledger):
+        if not are_whole(plan.victims, ledger) or self._is_kept_out(case, plan):
             return False
         # A hold may have become a Binding since the plan.
         leaving = [pod for pod in plan.leaving if pod.ends_at is not None or can_be_taken_back(pod, ledger)]

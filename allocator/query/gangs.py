@@ -9,6 +9,7 @@ from allocator.gangs.planning import GangPlan, Member, plan_gang
 from allocator.query.preview import admitted_demand, after_turnover, scope_in_class, why_unplaced
 from allocator.query.unweighed import not_considered
 from allocator.scheduling.placer import Placer
+from allocator.scheduling.rejections import why_kept_out
 from allocator.state.demand import Demand
 from allocator.state.fit import fits
 from allocator.state.gangs import GangState, Waiting
@@ -66,7 +67,12 @@ def preview_gang(
     members, snapshot = _members(ledger, gang, ours), after_turnover(turnover, ledger, ledger.nodes)
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
         snapshot.release(reservation.pod)
-    plan = plan_gang(members, snapshot, placer, needed)
+    plan, weakest = (
+        plan_gang(members, snapshot, placer, needed),
+        min((m.pod for m in members), key=lambda p: p.priority),
+    )
+    if saved := ledger.saved_from(weakest) if plan.fits else []:
+        plan = plan_gang(members, ledger.open_to(weakest, snapshot), placer, needed)
     specs = {member.kind: (each.spec, member.nodes) for each, member in zip(ours, members, strict=True)}
     unweighed = (not_considered(spec, ledger, [*map(snapshot.node, nodes)]) for spec, nodes in specs.values())
     unknown = (*dict.fromkeys(chain(*unweighed)), *["room for its members with no GPU"] * bool(others))
@@ -77,6 +83,8 @@ def preview_gang(
         return GangPreview(size, bound, missing, fitting, nodes, not_considered=unknown)
 
     # 3. Say why it does not fit, and whether it ever could.
+    if saved:
+        return GangPreview(size, bound, missing, fitting, {}, why_kept_out(saved), not_considered=unknown)
     shortfall, over = _why_stuck(ledger, placer, plan.stuck, specs[plan.stuck.kind][0], plan.snapshot)
     alone = _plan_alone(ledger, placer, gang, members, needed, snapshot)
     most_ever = None if alone.fits else bound + others + len(alone.placed)

@@ -11,9 +11,10 @@ from allocator.query.host import Shortage, has_host_room, shortages
 from allocator.query.never_fits import uncharged
 from allocator.scheduling.fit_errors import NO_USABLE_CARD, fit_error, is_kept_off_by_outside_use, without_charge
 from allocator.scheduling.placer import Placer
+from allocator.scheduling.rejections import ROOM_IS_SAVED
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import fits
-from allocator.state.info import CORDON, NodeInfo
+from allocator.state.info import CORDON, NodeInfo, PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import HARD_EFFECTS, is_selected, untolerated, why_excluded, why_tainted
 from allocator.state.room import NodeRoom
@@ -24,6 +25,7 @@ from gpuslice.core.pods import requests_of
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
+_OUTRANK = "Create the pod again with a higher priority than the pod that room is saved for, to use {nodes}."
 _MOST_FIXES = 4
 _MOST_SHORTAGES = 8
 _STOP_OUTSIDE_USE = "Stop the processes that use GPU memory outside gpuslice on {nodes}; `nvidia-smi` lists them."
@@ -47,8 +49,25 @@ class _Obstacle(NamedTuple):
     shortage: Shortage | None = None
 
 
-def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest, only: str = "") -> tuple[list[NodeVerdict], list[str]]:
-    """A verdict for each GPU node, or `only` that one, and what would let the pod onto the nodes that refuse it."""
+def nodes_saved_from(pod: PodInfo, ledger: Ledger) -> set[str]:
+    """The nodes that would take the pod but for the room or quota that is saved for another."""
+    if not ledger.saved_from(pod):
+        return set()
+
+    def taking(snapshot: Snapshot) -> set[str]:
+        demand = snapshot.within_quota(pod)
+        return {node for node in ledger.rooms if fits(demand, snapshot.room_seen_by(demand, node))}
+
+    return taking(ledger.snapshot(pod.uid)) - taking(ledger.open_to(pod))
+
+
+def judge_nodes(
+    ledger: Ledger, spec: Json, request: PodRequest, only: str = "", saved: Collection[str] = ()
+) -> tuple[list[NodeVerdict], list[str]]:
+    """A verdict for each GPU node, or `only` that one, and what would let the pod onto the nodes that refuse it.
+
+    `saved` is from `nodes_saved_from`.
+    """
     demand = demand_of(spec, request, ledger.settings)
     gpu_nodes = {name: n.info for name, n in sorted(ledger.nodes.items()) if n.info.offer or n.info.problem}
     gpu_nodes = {name: info for name, info in gpu_nodes.items() if only in ("", name)}
@@ -62,6 +81,8 @@ def judge_nodes(ledger: Ledger, spec: Json, request: PodRequest, only: str = "")
         if found := on_cards(rooms[name]):
             notes = _out_of_use(info, rooms[name]) if found.is_room or found.is_out_of_use else ""
             lacking.append(found._replace(reason=found.reason + notes))
+        elif name in saved:
+            lacking.append(found := _Obstacle(ROOM_IS_SAVED, _OUTRANK))
         lacking += (_on_host(short, overhead) for short in islice(shortages(demand, info, snapshot), _MOST_SHORTAGES))
         obstacles[name] = excluded + lacking
         reason = "; also: ".join(obstacle.reason for obstacle in obstacles[name])

@@ -15,6 +15,7 @@ from allocator.query.unweighed import not_considered
 from allocator.scheduling.fit_errors import FitError, closest, fit_error
 from allocator.scheduling.over_quota import accepted_sizes, quota_verdict
 from allocator.scheduling.placer import STEPS_PER_DECISION, Placement, Placer, Unfinished
+from allocator.scheduling.rejections import why_kept_out
 from allocator.state.demand import PODS, Demand, demand_of
 from allocator.state.fit import Effort, TooComplex, fit, fits
 from allocator.state.info import PodInfo
@@ -55,7 +56,9 @@ def preview(
     excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
     demand = admitted_demand(spec, request, ledger)
+    priority = spec.get("priority", priority_class.get("value", 0))
     pod = PodInfo("", namespace, "", "", demand, scope=scope_in_class(spec, priority_class))
+    pod = replace(pod, priority=priority) if isinstance(priority, int) else pod
     # A pod frees quota wherever it ends.
     snapshot = after_turnover(turnover, ledger, ledger.nodes if namespace in ledger.quotas.caps else allowed)
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
@@ -63,18 +66,22 @@ def preview(
     unknown = not_considered(spec, ledger, [ledger.nodes[name].info for name in allowed])
     try:
         placement = placer.best(snapshot.within_quota(pod), roomy, snapshot)
+        # Only a pod that fits is kept out by saved room. Any other may preempt as if there were none.
+        if saved := ledger.saved_from(pod) if placement else []:
+            snapshot = ledger.open_to(pod, snapshot)
+            rooms = placer.rooms_seen_by(demand, allowed, snapshot)
+            if (placement := placer.best(snapshot.within_quota(pod), roomy, snapshot)) is None:
+                return Preview(None, {}, why_kept_out(saved), 0, False, None, unknown)
     except Unfinished:
         return Preview(None, {}, "its many containers take too long to fit in a preview", 0, True, None, unknown)
 
     trial = snapshot.fork(rooms)
-    priority = spec.get("priority", priority_class.get("value", 0))
     policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
     if placement is None:
         reason, over = why_unplaced(ledger, pod, trial, excluded)
         evicting = None
         if isinstance(priority, int) and policy != "Never":
-            preemptor = replace(pod, priority=priority)
-            plan = likely_plan(ledger, placer, trial, preemptor, allowed, [*budgets, *companions(spec, None)])
+            plan = likely_plan(ledger, placer, trial, pod, allowed, [*budgets, *companions(spec, None)])
             evicting = (plan.node, tuple(victim.key for victim in plan.victims)) if plan and plan.victims else None
         return Preview(None, {}, reason, 0, False, evicting, unknown, over)
 
@@ -82,6 +89,8 @@ def preview(
     fitting, at_least, reason, over = _replicas(ledger, placer, pod, trial, allowed, replicas, replaced)
     if reason and not over and isinstance(priority, int) and may_preempt(priority, policy, ledger):
         unknown += (PREEMPTION,)
+    if reason and saved:
+        reason += ", not counting what is saved for a longer wait"
     cards = _cards(ledger, request, placement, rooms[placement.node])
     return Preview(placement.node, cards, reason, fitting, at_least, None, unknown, over)
 

@@ -26,6 +26,7 @@ _LACKS_ROOM = "lack GPU room: "
 _OFFERS_NONE = "offer this pod no GPU: "
 _OVER_QUOTA = "would put the namespace over its GPU quota: "
 _KEPT_OUT = _NODES + "have no room for it beyond what is saved for a longer wait: "
+ROOM_IS_SAVED = "the room that it needs is saved for a longer wait"
 _SAVING = _NODES + "lack GPU room, which is being saved for this pod: "
 
 
@@ -40,11 +41,15 @@ class Rejection(NamedTuple):
     fits_unsaved: bool = False
 
 
-def kept_out_reason(saved: Sequence[PodInfo]) -> Reason:
-    """The reason of a pod or gang that would fit but for what is saved for these pods. It names none of them."""
+def describe_saved(saved: Sequence[PodInfo]) -> str:
+    """How much is saved for these pods. It names none of them, since any tenant may read it."""
     memory = granted(grant for pod in saved for grant in pod.grants).memory_mib
     where = counted(len({(pod.node, grant.uuid) for pod in saved for grant in pod.grants}), "card")
-    return Reason(f"{_KEPT_OUT}{memory} MiB on {where}, with the CPU, memory and quota to go with it", (_KEPT_OUT,))
+    return f"{memory} MiB on {where}, with the CPU, memory and quota to go with it"
+
+
+def why_kept_out(saved: Sequence[PodInfo]) -> str:
+    return f"{ROOM_IS_SAVED}: {describe_saved(saved)}"
 
 
 def uncovered_reason(why: str) -> Reason:
@@ -117,7 +122,7 @@ class Rejections:
         if (reason := rejection.shared) is None:
             return rejection.reasons
         if rejection.fits_unsaved and (saved := self._ledger.saved_from(info)):
-            reason = kept_out_reason(saved)
+            reason = Reason(_KEPT_OUT + describe_saved(saved), (_KEPT_OUT,))
         elif info.uid in self._ledger.saved.pods and reason.text.startswith(_NODES + _LACKS_ROOM):
             reason = Reason(_SAVING + reason.text.removeprefix(_NODES + _LACKS_ROOM), (_SAVING,))
         elif _NODES + _LACKS_ROOM in reason.causes:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from allocator.preemption.victims import Budget
-from allocator.query.nodes import NodeVerdict, judge_nodes
+from allocator.query.nodes import NodeVerdict, judge_nodes, nodes_saved_from
 from allocator.query.unweighed import PREFERENCES
 from allocator.query.view import LedgerView
 from allocator.scheduling.over_quota import granted_now
 from allocator.scheduling.placer import Placer
+from allocator.scheduling.rejections import ROOM_IS_SAVED, why_kept_out
 from allocator.scheduling.uncharged import why_uncovered
 from allocator.state.demand import demand_of
 from allocator.state.info import REQUIRED, unbound_pod_info
@@ -146,7 +147,8 @@ def _against_nodes(
     budgets: Sequence[Budget] | None,
 ) -> Explanation:
     own_node = _node_of_daemon(pod)
-    nodes, fixes = judge_nodes(ledger, pod["spec"], request, own_node)
+    info, _ = unbound_pod_info(pod, ledger.settings)
+    nodes, fixes = judge_nodes(ledger, pod["spec"], request, own_node, nodes_saved_from(info, ledger))
     if own_node and not nodes:
         summary = f"waits because its DaemonSet made it for {own_node}, which offers no GPU"
         fixes = [
@@ -176,10 +178,15 @@ def _against_nodes(
         summary = "waits, and no node could hold it even if it were empty"
         fixes = [*corrections, "Ask for less, or add a node with larger or more cards."]
         return Explanation("waiting", summary, [], nodes, fixes)
+    if any(node.reason == ROOM_IS_SAVED for node in nodes):
+        return Explanation("waiting", f"waits: {why_kept_out(ledger.saved_from(info))}", [], nodes, fixes)
     details = []
+    if own := ledger.saved.pods.get(info.uid):
+        cards = listed([grant.uuid for grant in own.grants], 3)
+        details.append(f"Room is being saved for it on {own.node}, on {cards}. It takes any other that comes first.")
     if preview.preemption:
         detail, unblocking = explain_preemption(pod, request, ledger, preview.preemption, budgets)
-        details, fixes = [detail], [*unblocking, *fixes]
+        details, fixes = [*details, detail], [*unblocking, *fixes]
     if unweighed:
         details.append(f"Not considered here, and kube-scheduler may refuse it for these too: {', '.join(unweighed)}.")
     fixes = [*corrections, *fixes]

@@ -52,7 +52,7 @@ def test_one_pod_gets_the_nearest_cards_of_the_nodes_that_it_may_use():
 
 def test_saved_room_holds_the_whole_gang_as_soon_as_the_distance_is_gone():
     chance, drained = random.Random(1), 0
-    for _ in range(30):
+    for _ in range(60):
         ledger, cards = cluster(chance)
         shapes = [7000, 12000, {CORES: 100}, {MEMORY: 6000, COUNT: 2}, {MEMORY: 1000, CORES: 70}]
         pods = [pod(f"m{n}", *chance.choices(shapes, k=chance.choice((1, 1, 2)))) for n in range(chance.randint(1, 4))]

@@ -37,6 +37,27 @@ def test_small_pods_stop_overtaking_a_large_one_and_a_failover_changes_nothing(u
     cluster.assert_not_overbooked()
 
 
+def test_room_is_saved_for_a_gang_once_it_is_whole_and_keeps_a_later_gang_out(use_cluster):
+    def member(gang, number, mib):
+        return gpu_pod(f"{gang}-{number}", mib, annotations={names.GANG: gang, names.GANG_SIZE: "2"})
+
+    cluster = use_cluster(SETTINGS)
+    cluster.create_all(gpu_pod(name, 10000) for name in "ab")
+    wait_for(lambda: len(cluster.placed()) == 2, "both tenants to be placed")
+    cluster.create(member("large", 0, 16000))
+    cluster.wait_unschedulable("large-0", saying="is missing 1")
+    assert not condition(cluster.pod("large-0"), names.ROOM_SAVED)
+    cluster.create(member("large", 1, 16000))
+    saved_for(cluster, "large-0")
+    cluster.delete("a")
+    cluster.create_all(member("small", number, 4000) for number in range(2))
+    cluster.wait_unschedulable("small-0", saying="no room beyond what is saved for a longer wait: 32000 MiB on 2 cards")
+    cluster.wait_unschedulable("large-1", saying="has room saved for it")
+    cluster.delete("b")
+    wait_for(lambda: len(cluster.placed()) == 2, "a gang to be placed")
+    assert [each["metadata"]["name"] for each in cluster.placed()] == ["large-0", "large-1"]
+
+
 def test_room_is_given_up_when_kube_scheduler_no_longer_passes_the_waiter(use_cluster):
     cluster = use_cluster(SETTINGS)
     cluster.create_all(gpu_pod(name, 10000) for name in "ab")
