@@ -8,6 +8,7 @@ from allocator.gangs.scheduler import GangScheduler
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.proposals import Proposal, ProposalReview
 from allocator.query.view import LedgerView
+from allocator.scheduling.nomination import Nominator
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import FilterResult, NotNow, Scheduler
 from allocator.scheduling.unschedulable import UnschedulablePods
@@ -37,16 +38,24 @@ class Extender:
         classes = (view or LedgerView(ledger, placer)).device_class_of
         self._leadership = leadership
         self._scheduler = Scheduler(kube, ledger, placer, leadership, binder, waiting, preemptor.consider, classes)
+        self.nominator = Nominator(kube, ledger, self._scheduler.lookahead, waiting, lambda: bool(leadership.term))
         self._proposals = ProposalReview(ledger, preemptor, waiting, self._scheduler.rejections)
 
     async def filter(self, args: Json) -> Json:
         pod, nodes = args["Pod"], args["NodeNames"]
         self._gangs.last_call = time.monotonic()
-        if not self._scheduler.is_interested(pod):
-            return _filter_reply(self._scheduler.filter_other_devices(pod, nodes))
-        term = await self._term()
-        result = await self._gangs.filter(pod, nodes, term, self._scheduler.has_preferences)
-        return _filter_reply(result or self._scheduler.filter(pod, nodes, term))
+        uid, trial = pod["metadata"]["uid"], self.nominator.is_trial(pod, nodes)
+        if self._scheduler.is_interested(pod):
+            term = await self._term()
+            if trial and not self._scheduler.accepts(pod, nodes[0], planned=self.nominator.is_ours(uid)):
+                # With no reason given, and nothing remembered: kube-scheduler now offers all the nodes.
+                return {"NodeNames": []}
+            result = await self._gangs.filter(pod, nodes, term, self._scheduler.has_preferences)
+            result = result or self._scheduler.filter(pod, nodes, term)
+        else:
+            result = self._scheduler.filter_other_devices(pod, nodes)
+        await self.nominator.advance(uid, trial=trial)
+        return _filter_reply(result)
 
     async def prioritize(self, args: Json) -> list[Json]:
         scores = self._scheduler.score(args["Pod"], args["NodeNames"])

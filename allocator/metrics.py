@@ -15,6 +15,7 @@ from gpuslice.core.request.model import ALL_CORES
 
 FILTERED = Counter("gpuslice_filter_decisions", "Answers to kube-scheduler, by whether the pod fits.", ["outcome"])
 PLACED = Counter("gpuslice_placements", "Pods bound by this replica.")
+NOMINATIONS = Counter("gpuslice_nominations", "Nodes nominated, by whether that spared a scan.", ["outcome"])
 LOST_REPLIES = Counter("gpuslice_bindings_in_doubt", "Bindings whose outcome had to be looked up afterwards.")
 PREEMPTED = Counter("gpuslice_preempted_pods", "Pods evicted to make room for one of higher priority.")
 VETOED = Counter("gpuslice_preemption_vetoes", "kube-scheduler's evictions stopped because no card would have fitted.")

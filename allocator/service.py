@@ -81,6 +81,7 @@ class Allocator:
             for part in (self._leadership, self._binder, self._waiting, self._preemptor, self._prebind):
                 tasks.create_task(part.run())
             tasks.create_task(self._saver.run())
+            tasks.create_task(self.extender.nominator.run())
             tasks.create_task(self._expire())
 
     def refresh_gauges(self) -> None:
@@ -111,11 +112,13 @@ class Allocator:
             self.ledger.observe_pod(pod)
             self.view.observe_pod(pod)
             self._saver.observe_pod(pod)
+            self.extender.nominator.observe_pod(pod)
 
     def _forget_pod(self, uid: str) -> None:
         self._waiting.remove(uid)
         self._saver.forget_pod(uid)
         self.ledger.forget_pod(uid)
+        self.extender.nominator.forget_pod(uid)
 
     async def _take_over(self) -> None:
         """Voids earlier leaders' Bindings in flight, then lists again, to see all that landed and today's caps."""

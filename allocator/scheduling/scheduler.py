@@ -8,6 +8,7 @@ from typing import NamedTuple
 from allocator import metrics
 from allocator.binding.binder import Binder, BindRefused
 from allocator.binding.leadership import Leadership
+from allocator.scheduling.lookahead import Lookahead
 from allocator.scheduling.other_devices import nodes_lacking_devices, other_resources
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
@@ -78,6 +79,7 @@ class Scheduler:
         self._post_filter = post_filter
         self._device_class_of = device_class_of
         self.rejections = Rejections(ledger, placer)
+        self.lookahead = Lookahead(ledger, placer)
         self._cycles: dict[str, _CycleState] = {}
         self._soft_tainted: tuple[int, dict[str, NodeInfo]] = (-1, {})
 
@@ -114,6 +116,21 @@ class Scheduler:
         self._cycles[info.uid] = _CycleState(pod, info, term, time.monotonic() + HOLD_SECONDS)
         metrics.FILTERED.labels("fits").inc()
         return FilterResult(feasible)
+
+    def accepts(self, pod: Pod, node: str, *, planned: bool) -> bool:
+        """Whether `filter` should be asked about the pod's nominated node alone. This changes nothing.
+
+        A node that we `planned` is taken only with the planned cards, which were chosen in view of the whole cluster.
+        """
+        info, problems = unbound_pod_info(pod, self._ledger.settings)
+        if problems or why_uncovered(info, self._ledger) or self.filter_other_devices(pod, [node]).rejected:
+            return False
+        if info.gang:
+            return self.lookahead.booked(info) == node
+        snapshot = self._ledger.open_to(info)
+        if planned:
+            return (place := self.lookahead.planned(info, snapshot)) is not None and place.node == node
+        return self._placer.best(snapshot.within_quota(info), [node], snapshot) is not None
 
     def filter_other_devices(self, pod: Pod, nodes: list[str]) -> FilterResult:
         """Drops the nodes where the pod would lack a DRA device. kube-scheduler asks this of pods with no GPU too."""
@@ -205,7 +222,7 @@ class Scheduler:
         if claim is not None and claim.pod.node in nodes:
             # Pods were evicted for this room, so it comes before a better fit elsewhere.
             best = self._placer.best(demand, [claim.pod.node], snapshot)
-        if (best := best or self._placer.best(demand, nodes, snapshot)) is None:
+        if (best := best or self.lookahead.choose(info, demand, nodes, snapshot)) is None:
             return []
         self._hold(info, best, PROVISIONING_HOLD_SECONDS if claims_volumes(spec) else HOLD_SECONDS)
         return [best.node]

@@ -62,6 +62,12 @@ class DialectSettings(Section):
         return Dialect(self.base, {**preset.resources, **self._renames()}, unit)
 
 
+class NominationSettings(Section):
+    enabled: bool = True
+    # On fewer nodes, kube-scheduler's scan costs less than the write that would spare it.
+    min_nodes: int = Field(default=500, ge=1)
+
+
 class Settings(Section):
     scheduler_name: SchedulerName = "gpuslice"
     dialects: tuple[DialectSettings, ...] = Field(default=(DialectSettings(base="hami"),))
@@ -86,6 +92,7 @@ class Settings(Section):
     moving_to_own_plugin: bool = False
     # With another system's plugin: a pod that kubelet has not admitted this long after its Binding is evicted.
     handover_seconds: int = Field(default=30, ge=1, le=3600)
+    nomination: NominationSettings = NominationSettings()
     admission: AdmissionSettings = AdmissionSettings()
     plugin: PluginSettings = PluginSettings()
 
