@@ -1,14 +1,17 @@
 """Times the binding of pods, as the API server reports it."""
 
+import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 
 from benchmarks.workload import NAMESPACE
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.paths import pod_path
 from gpuslice.kube.reflector import Reflector
 from gpuslice.sandbox.control_plane import ControlPlane
+from gpuslice.sandbox.probes import read
+from gpuslice.sandbox.replica import Replica
 from gpuslice.sandbox.waiting import wait_for
 
 
@@ -17,6 +20,36 @@ def quieten(plane: ControlPlane) -> None:
     plane.nodes.act(start_pods=False, finish_deletions=False)
     plane.controller_manager.kill()
     plane.default_scheduler.kill()
+
+
+@contextmanager
+def first_nomination(plane: ControlPlane) -> Iterator[list[float]]:
+    """Gains the monotonic time of the first nomination. The watch ends there, and so adds nothing to the load."""
+    times: list[float] = []
+    path, nominated = pod_path(NAMESPACE), {"fieldSelector": "status.nominatedNodeName!="}
+
+    async def watch(version: str) -> None:
+        while not times:
+            async with aclosing(plane.api.kube.watch(path, version, nominated)) as events:
+                async for event in events:
+                    if event["type"] == "ADDED":
+                        times.append(time.monotonic())
+                        return
+                    if event["type"] == "BOOKMARK":
+                        version = event["object"]["metadata"]["resourceVersion"]
+
+    stop = plane.background.keep_running(watch(plane.api.get(path, nominated)["metadata"]["resourceVersion"]))
+    try:
+        yield times
+    finally:
+        stop()
+
+
+def nominations(replica: Replica, plane: ControlPlane) -> dict[str, int]:
+    """How many nominations the replica has made so far, by outcome."""
+    text = plane.background.call(read(f"{replica.status_url}/metrics", 60)) or ""
+    found = re.findall(r'^gpuslice_nominations_total\{outcome="(\w+)"\} (\S+)$', text, re.MULTILINE)
+    return {"used": 0, "wasted": 0} | {outcome: int(float(count)) for outcome, count in found}
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """From creating a small burst of pods for one node to the last bind: GPU pods through gpuslice, and plain pods."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Annotated
 
@@ -21,19 +21,31 @@ SETTINGS = {"admission": {"lateRequests": False}}
 
 
 def measure(sandbox: Sandbox, pods: int, rounds: int, at_once: int) -> Json:
-    setups = {"schedulerAlone": {}, "gpuslice": {MEMORY: str(CARD_MIB // -(-pods // CARDS_PER_NODE))}}
+    limits = {"schedulerAlone": {}, "gpuslice": {MEMORY: str(CARD_MIB // -(-pods // CARDS_PER_NODE))}}
+    return compare(
+        sandbox, {name: [pod(f"pod-{n}", limits[name]) for n in range(pods)] for name in limits}, rounds, at_once
+    )
+
+
+def compare(sandbox: Sandbox, setups: Mapping[str, Sequence[Json]], rounds: int, at_once: int) -> Json:
+    """Times two lists of pods, of one length, in turn. The ratio is the second's time over the first's."""
+    first, second = setups
+    pods = len(setups[first])
     seconds: dict[str, list[float]] = {name: [] for name in setups}
     cpu: dict[str, list[dict[str, float]]] = {name: [] for name in setups}
     # The first round opens the connections, and is not counted.
     for _ in range(1 + rounds):
-        for name, limits in setups.items():
-            taken, used = _burst(sandbox, pods, limits, at_once)
+        for name, made in setups.items():
+            taken, used = burst(sandbox, made, at_once)
+            sandbox.api.delete(pod_path(NAMESPACE), params={"gracePeriodSeconds": "0"})
+            # The deletions reach the watchers before the next burst is timed.
+            time.sleep(0.3)
             seconds[name].append(taken)
             cpu[name].append(used)
     medians = {name: median(found[1:]) for name, found in seconds.items()}
     return {
         "milliseconds": {name: round(1000 * value) for name, value in medians.items()},
-        "ratio": round(medians["gpuslice"] / medians["schedulerAlone"], 2),
+        "ratio": round(medians[second] / medians[first], 2),
         "cpuMillisecondsPerPod": {
             name: {part: round(1000 * median(each[part] for each in used[1:]) / pods, 2) for part in used[0]}
             for name, used in cpu.items()
@@ -44,24 +56,22 @@ def measure(sandbox: Sandbox, pods: int, rounds: int, at_once: int) -> Json:
     }
 
 
-def _burst(sandbox: Sandbox, pods: int, limits: Mapping[str, str], at_once: int) -> tuple[float, dict[str, float]]:
-    """The seconds that it took, and each process's CPU seconds."""
+def burst(sandbox: Sandbox, pods: Sequence[Json], at_once: int) -> tuple[float, dict[str, float]]:
+    """The seconds from the first creation to the last bind, and each process's CPU seconds."""
     plane, (replica,) = sandbox.plane, sandbox.replicas
-    scheduler = replica.scheduler if limits else plane.default_scheduler
+    wants_gpu = pods[0]["spec"]["containers"][0]["resources"]["limits"]
+    scheduler = replica.scheduler if wants_gpu else plane.default_scheduler
     watched = {"etcd": plane.etcd, "apiServer": plane.api_server, "scheduler": scheduler, "serve": replica.serve}
     with bind_times(plane) as times:
         before = {name: cpu_seconds(process.pid) for name, process in watched.items()}
         started = time.monotonic()
-        sandbox.api.create_all(pod_path(NAMESPACE), (pod(f"pod-{n}", limits) for n in range(pods)), at_once)
-        wait_for(lambda: len(times) == pods, "the last bind")
+        sandbox.api.create_all(pod_path(NAMESPACE), pods, at_once)
+        wait_for(lambda: len(times) == len(pods), "the last bind", 60 + len(pods) / 4)
         used = {name: cpu_seconds(process.pid) - before[name] for name, process in watched.items()}
-    sandbox.api.delete(pod_path(NAMESPACE), params={"gracePeriodSeconds": "0"})
-    # The deletions reach the watchers before the next burst is timed.
-    time.sleep(0.3)
     return max(times.values()) - started, used
 
 
-def _bypass_balancer(sandbox: Sandbox) -> None:
+def bypass_balancer(sandbox: Sandbox) -> None:
     """The sandbox relays admission calls in Python, where a cluster's Service does it in the kernel."""
     for plural in ("mutatingwebhookconfigurations", "validatingwebhookconfigurations"):
         path = object_path("admissionregistration.k8s.io/v1", plural, sandbox.install.name)
@@ -81,7 +91,7 @@ def main(
     """Time a burst of pods that fills one node's cards, admission included."""
     with Sandbox(SETTINGS, gpu_nodes(1)) as sandbox:
         sandbox.plane.nodes.act(start_pods=False, finish_deletions=False)
-        _bypass_balancer(sandbox)
+        bypass_balancer(sandbox)
         report(measure(sandbox, pods, rounds, at_once), as_json)
 
 

@@ -5,7 +5,7 @@ import asyncio
 import orjson
 import pytest
 
-from benchmarks import admission, burst, filtering, memory, scheduling
+from benchmarks import admission, burst, filtering, gang, memory, scheduling
 from benchmarks.peers import idle_peer, parse_peers
 from benchmarks.reviews import all_different, sample_reviews
 from benchmarks.workload import gpu_nodes
@@ -52,11 +52,17 @@ def test_a_burst_places_both_kinds_of_pod(use_cluster):
     assert list(result["milliseconds"]) == ["schedulerAlone", "gpuslice"]
 
 
+def test_a_gang_and_the_same_pods_alone_are_both_placed(use_cluster):
+    result = gang.measure(use_cluster(burst.SETTINGS, gpu_nodes(1)).sandbox, pods=4, rounds=1, at_once=4)
+    assert list(result["milliseconds"]) == ["alone", "gang"]
+
+
 @pytest.mark.slow
 @pytest.mark.cluster
 def test_every_scheduling_setup_places_every_pod(binaries):
     size = scheduling.Size(nodes=5, pods=20, seconds=120)
-    result = scheduling.measure(size, 1, [idle_peer("other", "extender")], {"example.com/gpu": "1"}, 1)
+    skipped = ["gpusliceWithoutNominations"]
+    result = scheduling.measure(size, 1, [idle_peer("other", "extender")], {"example.com/gpu": "1"}, 1, skipped)
     assert result["podsPerSecond"].keys() > {"schedulerAlone", "doNothingExtender", "gpuslice", "other"}
     assert [run["placed"] for (run,) in result["runs"].values()] == [20] * 5
 
