@@ -44,6 +44,7 @@ class Allocator:
         self._waiting = waiting = UnschedulablePods(kube, ledger, placer)
         self._gangs = gangs = GangScheduler(kube, ledger, placer, leadership, self._binder, waiting)
         self._preemptor = Preemptor(Evictor(kube, settings.scheduler_name), ledger, placer, waiting, leadership)
+        self._preemptor.follow(gangs.unplaced)
         self._saver = Saver(kube, ledger, placer, waiting, gangs.unplaced, lambda: leadership.term)
         self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view, gangs)
 

@@ -240,7 +240,8 @@ class GangQueue:
         entry.has_yielded = False
         may_preempt = all(each.spec.get("preemptionPolicy") != "Never" for each in need.ready)
         for_quota = wait.cause is Cause.QUOTA
-        self._unplaced.add(UnplacedGang(entry.gang, tuple(members), need.together, for_quota, may_preempt))
+        offered = dict(entry.offered)
+        self._unplaced.add(UnplacedGang(entry.gang, tuple(members), need.together, for_quota, may_preempt, offered))
         return wait
 
     def _must_yield(self, entry: Entry, priority: int, in_filter: bool) -> bool:

@@ -1,6 +1,7 @@
 """The gangs that have all their members and do not fit. Preemption and saved room start from these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from allocator.gangs.planning import Member
@@ -17,6 +18,8 @@ class UnplacedGang(NamedTuple):
     for_quota: bool = False
     # False if any member has `preemptionPolicy: Never`.
     may_preempt: bool = True
+    # By UID: the nodes that kube-scheduler last passed for a member, if it has passed any.
+    offered: Mapping[str, frozenset[str]] = MappingProxyType({})
 
     @property
     def priority(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from allocator.gangs.planning import Member, Placed, plan_gang
+from allocator.preemption.members import is_being_placed, waits_for_gang
 from allocator.preemption.search import as_tenants, without
 from allocator.preemption.victims import STUCK_SECONDS
 from allocator.scheduling.placer import Placer, Unfinished
@@ -38,6 +39,10 @@ class Claims:
     def __contains__(self, uid: str) -> bool:
         return uid in self._claims
 
+    @property
+    def has_gang(self) -> bool:
+        return any(claim.gang for claim in self._claims.values())
+
     def awaited_by(self, uid: str) -> Sequence[str]:
         return self._claims[uid].awaited if uid in self._claims else ()
 
@@ -46,8 +51,10 @@ class Claims:
     ) -> list[Placed] | None:
         """Cards for every member once those tenants have gone, or None. Room saved for others is a last resort."""
         ledger = self._ledger
-        if any(member.pod.uid in ledger.bound or why_uncovered(member.pod, ledger) for member in members):
-            return None
+        for member in members:
+            is_held = member.pod.uid in ledger.reservations and not self._claimed(member)
+            if is_held or member.pod.uid in ledger.bound or why_uncovered(member.pod, ledger):
+                return None
         snapshot = without(gone, ledger, members[0].pod.uid)
         unsaved = ledger.open_to(min((member.pod for member in members), key=lambda pod: pod.priority), snapshot)
         if (placed := self._plan(members, unsaved, gang)) or unsaved is snapshot or not takes_saved:
@@ -110,10 +117,10 @@ class Claims:
                 continue
             stages = {ledger.reservations[uid].stage if uid in ledger.reservations else None for uid in uids}
             state = ledger.gangs.states.get(claim.gang) if claim.gang else None
-            all_wait = state is not None and all(uid in state.waiting for uid in uids)
+            all_wait = state and all(uid in state.waiting for uid in uids) and waits_for_gang(first, ledger)
             if any(unix_now < (ledger.bound[uid].ends_at or 0) for uid in claim.awaited if uid in ledger.bound):
                 claim.expires = now + STUCK_SECONDS
-            if all_wait and stages & {Stage.HELD, Stage.BINDING}:
+            if state and all_wait and is_being_placed(state.gang, ledger):
                 continue
             if all_wait and claim.expires <= now:
                 unused.append(claim.members)

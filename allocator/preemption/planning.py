@@ -6,10 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import orjson
-
-from allocator.gangs.planning import Member
-from allocator.gangs.unplaced import UnplacedGang
 from allocator.preemption.trial import Change, Trial
 from allocator.preemption.victims import STUCK_SECONDS, Budget, Candidate, Plan
 from allocator.scheduling.placer import Placer
@@ -57,19 +53,6 @@ def companions(spec: Json, namespace: str | None) -> list[Budget]:
         for term in terms
         for each in ([None] if "namespaceSelector" in term else sequence(term, "namespaces") or [namespace])
     ]
-
-
-def preemptors_of(unplaced: UnplacedGang, ledger: Ledger) -> tuple[list[Member], list[Budget]] | None:
-    """The members to make room for, each at the gang's lowest priority, and their companions. None if it may not."""
-    if (state := ledger.gangs.states.get(unplaced.gang)) is None or unplaced.for_quota or not unplaced.may_preempt:
-        return None
-    priority = min([unplaced.priority, *(pod.priority for pod in state.running)])
-    needed = unplaced.members[: unplaced.needed]
-    specs = (state.waiting[member.pod.uid].spec for member in needed if member.pod.uid in state.waiting)
-    affinities = {orjson.dumps(mapping(spec, "affinity")): spec for spec in specs}
-    members = [member._replace(pod=replace(member.pod, priority=priority)) for member in needed]
-    beside = [budget for spec in affinities.values() for budget in companions(spec, unplaced.gang.namespace)]
-    return (members, beside) if ledger.settings.preemption else None
 
 
 def plans(

@@ -5,27 +5,26 @@ import logging
 import time
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import compress
 from typing import NamedTuple
 
 from allocator.binding.leadership import Leadership
 from allocator.gangs.planning import Member
-from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
+from allocator.gangs.unplaced import UnplacedGangs
 from allocator.preemption.backoff import Backoff
 from allocator.preemption.budgets import Budget, disruptions
+from allocator.preemption.cases import Case, GangCases
 from allocator.preemption.claims import Claims
 from allocator.preemption.eviction import Evictor, for_each
 from allocator.preemption.members import are_whole, can_be_taken_back, units_of, waits_for_gang
-from allocator.preemption.planning import companions, may_preempt, outranks_any, preemptors_of, worth_asking_about
+from allocator.preemption.planning import companions, may_preempt, outranks_any, worth_asking_about
 from allocator.preemption.search import Evictions, find_evictions
 from allocator.preemption.whole import WholeEvictions
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from gpuslice.core.gang import Gang
 from gpuslice.core.objects import Pod
 from gpuslice.kube.errors import KubeError
 
@@ -34,37 +33,6 @@ log = logging.getLogger(__name__)
 _REPLANS = 3
 _REST_SECONDS = 1.0
 _BUDGET_REST_SECONDS = 10.0
-# kube-scheduler's list of nodes where the pod can run goes stale. An older one could evict in vain.
-_STALE_SECONDS = 5.0
-
-
-@dataclass(slots=True)
-class _Case:
-    """Pods that need room all together: a gang's, or a lone pod."""
-
-    members: Sequence[Member]
-    companions: list[Budget]
-    favoured: Collection[str] = ()
-    unplaced: UnplacedGang | None = None
-    opened: float = field(default_factory=time.monotonic)
-
-    @property
-    def pod(self) -> PodInfo:
-        """The one that Events name."""
-        return self.members[0].pod
-
-    @property
-    def gang(self) -> Gang | None:
-        return self.unplaced.gang if self.unplaced else None
-
-    @property
-    def question(self) -> Hashable:
-        """What the search depends on. The pods of one workload share it, so they rest together."""
-        pod = self.pod
-        return self.gang or (self.members[0].kind, pod.priority, pod.uid if self.companions else None)
-
-    def is_stale(self, now: float) -> bool:
-        return self.gang is None and now - self.opened > _STALE_SECONDS
 
 
 class _Outcome(Enum):
@@ -78,6 +46,8 @@ class _Outcome(Enum):
 class _Rest(NamedTuple):
     until: float
     while_version: int | None
+    # A gang is searched for again once its members or their nodes have changed.
+    case: Case | None = None
 
 
 class Preemptor:
@@ -92,8 +62,9 @@ class Preemptor:
         self._waiting = waiting
         self._leadership = leadership
         self._backoff = Backoff(ledger)
-        self._unplaced = UnplacedGangs()
-        self._cases: dict[Gang | str, _Case] = {}
+        self._gangs = GangCases(ledger)
+        # Of lone pods, by UID.
+        self._cases: dict[str, Case] = {}
         self._rests: dict[Hashable, _Rest] = {}
         self._opened = asyncio.Event()
 
@@ -101,23 +72,18 @@ class Preemptor:
         """Queues a search for victims, for a pod that has no GPU room on the nodes where it could otherwise run."""
         allowed = may_preempt(facts.priority, pod["spec"].get("preemptionPolicy"), self._ledger)
         if facts.demand.request and allowed and not waits_for_gang(facts, self._ledger):
-            self._cases[facts.uid] = _Case([Member(facts, nodes)], companions(pod["spec"], facts.namespace), favoured)
+            self._cases[facts.uid] = Case([Member(facts, nodes)], companions(pod["spec"], facts.namespace), favoured)
             self._opened.set()
 
     def follow(self, unplaced: UnplacedGangs) -> None:
         """Makes room for those gangs from now on."""
-        self._unplaced = unplaced
-        unplaced.on_unplaced.append(self._consider_gang)
+        self._gangs.unplaced = unplaced
+        unplaced.on_unplaced.append(lambda _: self._opened.set())
 
-    def _consider_gang(self, unplaced: UnplacedGang) -> None:
-        """Queues a search for victims, for a gang that has all its members and does not fit."""
-        known = self._cases.get(unplaced.gang)
-        if known is None or known.unplaced is not unplaced:
-            self._cases.pop(unplaced.gang, None)
-            self._rests = {q: r for q, r in self._rests.items() if q != unplaced.gang or time.monotonic() < r.until}
-            if found := preemptors_of(unplaced, self._ledger):
-                self._cases[unplaced.gang] = _Case(*found, unplaced=unplaced)
-                self._opened.set()
+    def note_proposed(self, member: PodInfo, nodes: frozenset[str]) -> None:
+        """Records where kube-scheduler would have evicted for a gang's member. The gang may evict there."""
+        self._gangs.note_proposed(member, nodes)
+        self._opened.set()
 
     def claim(self, pod: PodInfo, node: str, gone: Sequence[PodInfo]) -> bool:
         """Reserves the room that the pod will have once those tenants have gone, if it has any."""
@@ -147,6 +113,7 @@ class Preemptor:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.whole.run())
+            tasks.create_task(self._claim_again())
             while True:
                 self._opened.clear()
                 if not await self.step():
@@ -155,6 +122,15 @@ class Preemptor:
                             await self._opened.wait()
                     # A burst of refusals is then looked over once.
                     await asyncio.sleep(0.02)
+
+    async def _claim_again(self) -> None:
+        """Takes back the room that a gang's failed attempt gives up, before any other pod is woken for it."""
+        freed = asyncio.Event()
+        self._ledger.on_room_freed.append(lambda _: freed.set())
+        while await freed.wait():
+            if self.claims.has_gang:
+                self.keep_claims()
+            freed.clear()
 
     async def step(self) -> bool:
         """Deals with the most urgent case. False if none is due."""
@@ -171,31 +147,37 @@ class Preemptor:
         now = time.monotonic()
         if outcome is _Outcome.NO_PLAN:
             # Resting in proportion keeps a hopeless pod in a large cluster from taking the CPU.
-            self._rests[case.question] = _Rest(now + max(_REST_SECONDS, 20 * (now - started)), version)
+            self._rests[case.question] = _Rest(now + max(_REST_SECONDS, 20 * (now - started)), version, case)
         elif outcome is _Outcome.REFUSED:
             self._rests[case.question] = _Rest(now + _BUDGET_REST_SECONDS, None)
-        elif self._cases.get(key := case.gang or case.pod.uid) is case:
-            del self._cases[key]
+        elif case.gang:
+            self._rests[case.question] = _Rest(now + _REST_SECONDS, None)
+        elif self._cases.get(case.pod.uid) is case:
+            del self._cases[case.pod.uid]
         return True
 
-    def _next_case(self) -> _Case | None:
-        now, version = time.monotonic(), self._ledger.tenancy_version
-        self._cases = {key: case for key, case in self._cases.items() if self._is_open(case)}
-        self._rests = {q: rest for q, rest in self._rests.items() if now < rest.until or rest.while_version == version}
-        cases = self._cases.values()
+    def _next_case(self) -> Case | None:
+        now = time.monotonic()
+        self._cases = {uid: case for uid, case in self._cases.items() if self._is_open(case)}
+        self._rests = {q: rest for q, rest in self._rests.items() if now < rest.until or self._is_unchanged(rest)}
+        cases = (*self._cases.values(), *filter(self._is_open, self._gangs.current()))
         due = (case for case in cases if case.question not in self._rests and self._backoff.allows(case.gang, now))
         # Fresh cases first: a stale one only ends in a nudge, and must not age the others.
         return max(due, key=lambda c: (c.pod.priority, not c.is_stale(now), -c.pod.created), default=None)
 
-    def _is_open(self, case: _Case) -> bool:
+    def _is_unchanged(self, rest: _Rest) -> bool:
+        is_same_case = not (rest.case and rest.case.gang) or self._gangs.of(rest.case.gang) is rest.case
+        return rest.while_version == self._ledger.tenancy_version and is_same_case
+
+    def _is_open(self, case: Case) -> bool:
         ledger, uids = self._ledger, [member.pod.uid for member in case.members]
         if self._leadership.term is None or any(uid in ledger.bound or uid in ledger.reservations for uid in uids):
             return False
-        if case.unplaced is not None:
-            return self._unplaced.gangs.get(case.unplaced.gang) is case.unplaced and uids[0] not in self.claims
+        if case.gang:
+            return self._gangs.of(case.gang) is not None and uids[0] not in self.claims
         return uids[0] in self._waiting.waiters and not waits_for_gang(case.pod, ledger)
 
-    async def _preempt(self, case: _Case) -> _Outcome:
+    async def _preempt(self, case: Case) -> _Outcome:
         stale = case.is_stale(time.monotonic())
         if (case.gang and not outranks_any(case.pod.priority, self._ledger)) or not (plan := await self._search(case)):
             return _Outcome.NO_PLAN
@@ -240,7 +222,7 @@ class Preemptor:
         return [victim.uid for victim, would in zip(victims, agreed, strict=True) if not would]
 
     async def _search(
-        self, case: _Case, budgets: Sequence[Budget] = (), spared: Collection[str] = ()
+        self, case: Case, budgets: Sequence[Budget] = (), spared: Collection[str] = ()
     ) -> Evictions | None:
         limits, host = [*budgets, *case.companions], case.gang is not None
         search = find_evictions(
@@ -254,15 +236,18 @@ class Preemptor:
                 return found
             await asyncio.sleep(0)
 
-    def _is_kept_out(self, case: _Case, plan: Evictions) -> bool:
+    def _is_kept_out(self, case: Case, plan: Evictions) -> bool:
         """Whether the plan evicts nobody, and only takes room that is saved for another. Then the members wait."""
         if plan.victims or not any(self._ledger.saved_from(member.pod) for member in case.members):
             return False
         return self.claims.places(plan.members, plan.leaving, case.gang, takes_saved=False) is None
 
-    def _claim(self, case: _Case, plan: Evictions) -> bool:
+    def _claim(self, case: Case, plan: Evictions) -> bool:
         ledger = self._ledger
-        if not are_whole(plan.victims, ledger) or self._is_kept_out(case, plan):
+        if self._is_kept_out(case, plan):
+            return False
+        current = self._gangs.of(case.gang) if case.gang else case
+        if not (current and current.allows(plan.members) and are_whole(plan.victims, ledger)):
             return False
         # A hold may have become a Binding since the plan.
         leaving = [pod for pod in plan.leaving if pod.ends_at is not None or can_be_taken_back(pod, ledger)]

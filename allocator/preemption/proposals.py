@@ -7,12 +7,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from allocator import metrics
 from allocator.gangs.planning import Member
-from allocator.preemption.members import are_whole, gang_of, waits_for_gang
+from allocator.preemption.members import are_whole, waits_for_gang
 from allocator.preemption.planning import companions
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.trial import Trial, Unit
@@ -25,6 +25,7 @@ from allocator.state.demand import managed_names
 from allocator.state.info import PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
 from allocator.state.reservation import Stage
+from gpuslice.core.gang import Gang
 from gpuslice.core.objects import Pod
 from gpuslice.kube.errors import KubeError
 
@@ -44,29 +45,38 @@ class Proposal(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """A proposal, with the other members of every gang that it touches."""
+    """A proposal, with every gang that it touches."""
 
+    # Those on its node, with the gangs' other members there.
     victims: list[PodInfo]
     gangs: list[Unit]
     budget_violations: int
+    # The highest priority and the number of all that would go, on any node.
+    harm: tuple[int, int]
 
     @property
-    def harm(self) -> tuple[int, int, int]:
-        return self.budget_violations, max((pod.priority for pod in self.victims), default=0), len(self.victims)
+    def rank(self) -> tuple[int, int, int]:
+        return self.budget_violations, *self.harm
 
 
-def _completed(proposal: Proposal, ledger: Ledger, trial: Trial) -> _Option | None:
+def _completed(
+    node: str, proposal: Proposal, ledger: Ledger, trial: Trial, is_gang: Callable[[Gang], object]
+) -> _Option | None:
     """None if a gang cannot go whole. kube-scheduler also proposes members that have yet to be bound."""
-    for uid in proposal.victim_uids:
-        if (state := ledger.gangs.of(uid)) and uid in state.waiting and ledger.gangs.size(state.gang):
-            return None
-    victims = {uid: ledger.bound[uid] for uid in proposal.victim_uids if uid in ledger.bound}
-    members = [pod for pod in victims.values() if pod.ends_at is None and gang_of(pod, ledger)]
-    if members and not (ledger.settings.preemption and trial.can_evict(members)):
+    states = ((uid, ledger.gangs.of(uid)) for uid in proposal.victim_uids)
+    if any(state and uid in state.waiting and is_gang(state.gang) for uid, state in states):
         return None
-    gangs = list(filter(None, dict.fromkeys(map(trial.unit_of, members))))
-    victims.update((pod.uid, pod) for unit in gangs for pod in unit.pods)
-    return _Option(list(victims.values()), gangs, proposal.budget_violations)
+    victims = [ledger.bound[uid] for uid in proposal.victim_uids if uid in ledger.bound]
+    members = {pod.gang: pod for pod in victims if pod.gang and pod.ends_at is None and is_gang(pod.gang)}
+    if members and not (ledger.settings.preemption and trial.can_evict(members.values())):
+        return None
+    gangs = list(filter(None, map(trial.unit_of, members.values())))
+    lone = [pod for pod in victims if pod.gang not in members]
+    tenants = ledger.nodes[node].tenants.values() if members and node in ledger.nodes else ()
+    beside = [pod for pod in tenants if pod.gang in members and pod.uid in ledger.bound]
+    highest = max([pod.priority for pod in lone] + [unit.priority for unit in gangs], default=0)
+    count = len(lone) + sum(len(unit.pods) for unit in gangs)
+    return _Option(lone + beside, gangs, proposal.budget_violations, (highest, count))
 
 
 class ProposalReview:
@@ -77,6 +87,7 @@ class ProposalReview:
         self._preemptor = preemptor
         self._unschedulable = unschedulable
         self._rejections = rejections
+        self._completing: asyncio.Task[bool] | None = None
 
     async def accepted_nodes(self, pod: Pod, proposals: Mapping[str, Proposal]) -> list[str]:
         """The nodes whose proposals kube-scheduler may choose among. None at all vetoes them."""
@@ -98,6 +109,7 @@ class ProposalReview:
         proposals = {node: proposal for node, proposal in proposals.items() if node not in lacking}
         info, problems = unbound_pod_info(pod, self._ledger.settings)
         if waits_for_gang(info, self._ledger):
+            self._preemptor.note_proposed(info, shared_set(frozenset(proposals)))
             metrics.VETOED.inc()
             return None
         ended = await self._preemptor.already_gone(info, proposals)
@@ -115,11 +127,13 @@ class ProposalReview:
             if await self._evict_gangs(info, options[node], take):
                 self._unschedulable.add(info, frozenset([node]))
                 return node
-            if claim is None:
+            # A card there would be freed in vain.
+            del options[node]
+            if claim is None and not self._completing:
                 claims.drop(info.uid)
         self._free_a_card(pod, info, {node: o.victims for node, o in options.items() if not o.budget_violations})
         metrics.VETOED.inc()
-        if claim is None and options and not fits(least := min(options, key=lambda node: options[node].harm)):
+        if claim is None and options and not fits(least := min(options, key=lambda node: options[node].rank)):
             likeliest = frozenset([least])
             reasons = self._rejections.reasons(info.demand, likeliest, self._ledger.quota_uses(info))
             await self._preemptor.explain_veto(info, *reasons.values())
@@ -134,7 +148,8 @@ class ProposalReview:
         any_gang = ledger.settings.preemption and any(map(ledger.gangs.of, uids))
         budgets = await self._preemptor.evictor.budgets() if any_gang else []
         trial = Trial(ledger, info, [*budgets, *companions(pod["spec"], info.namespace)])
-        found = {node: _completed(proposal, ledger, trial) for node, proposal in proposals.items()}
+        is_gang = cache(ledger.gangs.size)
+        found = {node: _completed(node, proposal, ledger, trial, is_gang) for node, proposal in proposals.items()}
         options = {node: option for node, option in found.items() if option}
         if found and not options:
             await self._preemptor.evictor.tell_gang_stays(info)
@@ -143,7 +158,7 @@ class ProposalReview:
     def _worth_trying(self, options: Mapping[str, _Option], fits: Callable[[str], bool]) -> Iterator[str]:
         """The least harmful first, and only a few of those that take calls to the API server."""
         costly = 0
-        for node in sorted(options, key=lambda node: options[node].harm):
+        for node in sorted(options, key=lambda node: options[node].rank):
             if (not options[node].gangs or costly < _GANGS_TRIED) and fits(node):
                 costly += bool(options[node].gangs)
                 yield node
@@ -152,21 +167,30 @@ class ProposalReview:
         """Claims the room and evicts the option's gangs, if it can, before kube-scheduler deletes any member."""
         if not option.gangs:
             return claim()
-        preemptor, members = self._preemptor, [pod for unit in option.gangs for pod in unit.pods]
-        try:
-            async with asyncio.timeout(_GANG_SECONDS):
-                if await preemptor.refusals(members, ()):
-                    await preemptor.evictor.tell_gang_stays(pod)
-                    return False
-                if not (await preemptor.evictor.still_waits(pod) and are_whole(members, self._ledger) and claim()):
-                    return False
-                for unit in option.gangs:
-                    if not await preemptor.whole.evict(unit.pods, pod):
-                        return False
-        except (KubeError, TimeoutError) as error:
-            log.warning("could not evict a gang for %s: %r", pod.key, error)
+        if self._completing:
             return False
-        return True
+        # One that takes longer goes on, and kube-scheduler asks again when its pods end.
+        task = self._completing = asyncio.create_task(self._complete(pod, option.gangs, claim))
+        await asyncio.wait([task], timeout=_GANG_SECONDS)
+        return task.done() and task.result()
+
+    async def _complete(self, pod: PodInfo, gangs: list[Unit], claim: Callable[[], bool]) -> bool:
+        preemptor, members = self._preemptor, [pod for unit in gangs for pod in unit.pods]
+        try:
+            if await preemptor.refusals(members, ()):
+                await preemptor.evictor.tell_gang_stays(pod)
+                return False
+            if not (await preemptor.evictor.still_waits(pod) and are_whole(members, self._ledger) and claim()):
+                return False
+            for unit in gangs:
+                if not await preemptor.whole.evict(unit.pods, pod):
+                    return False
+            return True
+        except KubeError as error:
+            log.warning("could not evict a gang for %s: %s", pod.key, error)
+            return False
+        finally:
+            self._completing = None
 
     def _free_a_card(self, pod: Pod, info: PodInfo, victims: Mapping[str, list[PodInfo]]) -> None:
         """Starts our own preemption. Once that is done, kube-scheduler asks again for whatever else the pod lacks."""

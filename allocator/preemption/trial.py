@@ -144,7 +144,8 @@ class Trial:
     def _new_unit(self, pod: PodInfo) -> Unit | None:
         pods = tuple(whole([pod], self._ledger))
         priority = max((each.priority for each in pods), default=self.priority)
-        if priority >= self.priority or any(each.uid in self._spared for each in pods):
+        # The priority of a pod that could not be read is not known.
+        if priority >= self.priority or any(p.uid in self._spared or (p.problem and not p.grants) for p in pods):
             return None
         if (gang := gang_of(pod, self._ledger)) and (gang == self._own or is_being_placed(gang, self._ledger)):
             return None

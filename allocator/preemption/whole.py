@@ -43,12 +43,13 @@ class WholeEvictions:
             return await self._evict(first, preemptor)
         if first.gang in self._under_way:
             return False
+        # A gang that was broken earlier stays marked so, whatever becomes of this eviction.
+        gone = min({pod.evicted_after for pod in unit} - {"", *(pod.uid for pod in unit)}, default="")
         self._under_way.add(first.gang)
         try:
-            marked = await for_each(unit, lambda pod: self._evictor.mark(pod, first.uid))
+            marked = await for_each(unit, lambda pod: self._evictor.mark(pod, gone or first.uid))
             if not (all(marked) and self._leadership.term and await self._evict(first, preemptor)):
-                # A gang that was broken earlier still needs its marks.
-                if not any(pod.evicted_after for pod in unit):
+                if not gone:
                     await self._unmark(unit)
                 return False
             await for_each(rest, lambda pod: self._try_to_evict(pod, preemptor))

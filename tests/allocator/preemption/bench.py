@@ -1,7 +1,9 @@
 """Preemption's own parts around a ledger. The calls that they would make are recorded instead."""
 
 import asyncio
+import json
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 from allocator.gangs.peers import rules_among
@@ -69,6 +71,7 @@ class Bench:
         for each in pods:
             self.ledger.observe_pod(each)
         members = tuple(members_of(pods, self.ledger))
+        more.setdefault("offered", {member.pod.uid: member.nodes for member in members})
         self.unplaced.add(UnplacedGang(members[0].pod.gang, members, len(members), **more))
         return asyncio.run(self.preemptor.step())
 
@@ -103,7 +106,7 @@ class Bench:
         return True
 
     async def with_labels(self, pod):
-        return pod
+        return replace(pod, labels=json.dumps(self.objects[pod.uid]["metadata"]["labels"]).encode())
 
     async def would_evict(self, victim):
         return victim.name not in self.guarded

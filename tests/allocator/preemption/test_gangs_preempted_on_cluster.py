@@ -5,7 +5,7 @@ import pytest
 from gpuslice.core import names
 from gpuslice.kube.errors import NotFound, Unavailable
 from gpuslice.kube.evictions import request_eviction
-from gpuslice.kube.paths import object_path
+from gpuslice.kube.paths import object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from tests.allocator.preemption.test_on_cluster import MEMORY, event, install, survivors
 from tests.cluster import gpu_pod, wait_for
@@ -86,3 +86,24 @@ def test_the_next_leader_finishes_an_eviction_that_stopped_half_way(cluster):
         replica.serve.start()
         wait_for(lambda: not survivors(cluster), "the rest of the gang to be evicted")
         replica.wait_until_ready()
+
+
+@pytest.mark.parametrize("cpu", [0, 7], ids=["short of cards", "short of CPU too"])
+def test_a_gang_evicts_another_only_once_all_of_it_fits_and_keeps_the_room(cluster, cpu):
+    train(cluster, cpu)
+    cluster.plane.nodes.act(finish_deletions=False)
+    create_gang(cluster, "too-large", "high", *[{MEMORY: CARD, "cpu": cpu}] * 3)
+    cluster.wait_unschedulable("too-large-2")
+    create_gang(cluster, "urgent", "middle", *[{MEMORY: CARD, "cpu": cpu}] * 2)
+    assert "Evicted 3 pods of lower priority from 2 nodes" in event(cluster, "urgent-0", "Preempting")
+    assert all("for pod urgent-0" in event(cluster, name, "Preempted") for name in TRAIN)
+
+    # One card comes free before the other, and is not given away.
+    cluster.api.delete(pod_path("default", "train-0"), {"gracePeriodSeconds": 0})
+    cluster.create(gpu_pod("opportunist", 1000, priorityClassName="low"))
+    cluster.wait_unschedulable("opportunist")
+    cluster.plane.nodes.act()
+    for name in ("urgent-0", "urgent-1"):
+        cluster.wait_placed(name)
+    assert len(cluster.placed(selector="job!=train")) == 2
+    cluster.assert_not_overbooked()

@@ -1,5 +1,6 @@
 """Claims, evictions and kube-scheduler's proposals, where gangs take part."""
 
+import asyncio
 import time
 
 import pytest
@@ -51,11 +52,47 @@ def test_a_gang_that_may_not_preempt_does_not(settings, more):
     assert (bench.evicted, bench.claimed) == ([], [])
 
 
+def test_a_gang_evicts_only_where_kube_scheduler_has_passed_or_proposed_each_member(later):
+    bench, pods = full(), waiting_gang(10, 10)
+    offered = {"uid-urgent-0": frozenset("ab")}
+    assert not bench.present(pods, offered=offered)
+    offered = {"uid-urgent-0": frozenset("a")}
+    assert bench.propose(pods[1], a=["x"]) == []
+    assert bench.present(pods, offered=offered) and bench.evicted == []
+    assert bench.propose(pods[1], b=["y"]) == []
+    later(5)
+    assert bench.present(pods, offered=offered) and bench.evicted == ["x", "y"]
+
+
 def test_one_dry_run_that_fails_stops_every_eviction():
     bench = full()
     bench.guarded = {"y"}
     bench.present(waiting_gang(10, 10))
     assert (bench.evicted, bench.claimed, bench.told) == ([], [], [("blocked", "urgent-0")])
+
+
+@pytest.mark.parametrize(("allowed", "evicted"), [(1, []), (2, ["p", "q"])])
+def test_a_budget_counts_victims_with_no_gpu_together(allowed, evicted):
+    bench = Bench(node("a", 10, 10), *(plain(name, "a", 30, labels={"app": "web"}) for name in "pq"))
+    bench.limits = [Budget("default", {"matchLabels": {"app": "web"}}, allowed)]
+    bench.present(waiting_gang(*[{MEMORY: 10, "cpu": 30}] * 2))
+    assert sorted(bench.evicted) == evicted
+
+
+def test_room_that_a_failed_attempt_gives_up_is_claimed_again_at_once():
+    async def abort():
+        running = asyncio.create_task(bench.preemptor.run())
+        for _ in range(2):
+            await asyncio.sleep(0)
+        for name in BOTH:
+            bench.ledger.release(f"uid-{name}")
+        await asyncio.sleep(0)
+        running.cancel()
+
+    bench = full()
+    bench.present(waiting_gang(10, 10))
+    asyncio.run(abort())
+    assert bench.claimed == BOTH
 
 
 def test_a_member_does_not_preempt_for_itself_unless_its_gang_runs_without_it():
@@ -128,6 +165,17 @@ def test_a_gang_that_replacements_have_made_whole_is_not_broken_again():
     bench.ledger.observe_pod(*in_gang("train", 3, plain("new", "a")))
     bench.sweep()
     assert (bench.evicted, bench.marked) == (["w0"], [])
+
+
+def test_a_broken_gang_stays_marked_when_a_second_preemptor_is_refused_too():
+    bench = training()
+    bench.refusing = {"w1", "launcher"}
+    bench.alone(URGENT)
+    bench.alone(pod("second", 10, priority=100))
+    assert bench.marked == ["launcher", "w1"]
+    bench.refusing = set()
+    bench.sweep()
+    assert sorted(bench.evicted) == ["launcher", "w0", "w1"]
 
 
 def test_a_gang_whose_first_member_stays_is_left_whole():
