@@ -16,8 +16,17 @@ class FaultyLink:
         self._plane = plane
         self.port = free_port()
         self.url = f"https://{LOOPBACK}:{self.port}"
+        self._pod_watches = set()
+        self.mend()
+
+    def mend(self):
+        """Stops spoiling anything."""
         # How many of the next Bindings land and lose their reply, and how many lose it and are parked.
         self.replies_to_lose = self.bindings_to_park = 0
+        # How many Bindings go through untouched before any is parked.
+        self.bindings_to_pass = 0
+        # Only the Bindings of pods whose names start with this are counted or spoilt.
+        self.prefix = ""
         # Bindings that have not been passed on yet.
         self.parked = []
         # How long the sender of a parked Binding is left waiting.
@@ -26,7 +35,6 @@ class FaultyLink:
         self.blind = False
         self.watches_expired = 0
         self._expiring = False
-        self._pod_watches = set()
 
     def __enter__(self):
         self._plane.background.call(self._open())
@@ -75,10 +83,13 @@ class FaultyLink:
     async def _relay(self, request):
         transport, body, query = request.transport, await request.read(), dict(request.query)
         headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
-        is_binding = request.path.endswith("/binding")
+        is_binding = request.path.endswith("/binding") and "dryRun" not in query
+        is_binding = is_binding and request.path.split("/")[-2].startswith(self.prefix)
         is_pod_watch = request.path == "/api/v1/pods" and "watch" in query
         response = web.StreamResponse()
-        if is_binding and self.bindings_to_park:
+        if is_binding and self.bindings_to_pass:
+            self.bindings_to_pass -= 1
+        elif is_binding and self.bindings_to_park:
             self.bindings_to_park -= 1
             self.parked.append((request.path, headers, body))
             await asyncio.sleep(self.seconds_before_cut)

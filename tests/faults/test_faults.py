@@ -1,5 +1,7 @@
-"""Through each fault: no card is overbooked at any moment, no bound pod lacks its record, no room leaks, and every
-pod that fits is placed. `Storm` checks all four. GPUSLICE_FAULT_SEED tries another storm.
+"""Through each fault: no card is overbooked at any moment, no bound pod lacks its record, no room leaks, every pod
+and gang that fits is placed, and no gang stays partial. `Storm` checks all five.
+
+GPUSLICE_FAULT_SEED tries another storm.
 """
 
 import os
@@ -8,14 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuslice.core import names
+from gpuslice.kube.paths import object_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from tests.cluster import gpu_pod, metric, wait_for
+from tests.faults.gangs import gang, partial_gangs
 from tests.faults.proxy import FaultyLink
-from tests.faults.storm import CARD_MIB, NODES, Storm
+from tests.faults.storm import CARD_MIB, CARDS, NODES, Storm, contenders, unsettled
+from tests.faults.webhook import refusing_bindings
 
 SEED = int(os.environ.get("GPUSLICE_FAULT_SEED", "1"))
 # Only pods that ask for it land here.
 DUEL = Node("duel", simulated_cards("duel", [CARD_MIB]), taints=[{"key": "duel", "effect": "NoSchedule"}])
+IMPATIENT = {"partialGangSeconds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +38,10 @@ def shaky(open_cluster):
 def begin(shaky):
     cluster, link = shaky
 
-    def begin(replicas=1):
+    def begin(replicas=1, settings=None):
+        link.mend()
         cluster.reset()
-        cluster.sandbox.configure(None, [*NODES, DUEL], replicas=replicas, api_url=link.url)
+        cluster.sandbox.configure(settings, [*NODES, DUEL], replicas=replicas, api_url=link.url)
         return cluster, link
 
     return begin
@@ -55,6 +62,38 @@ def start_duel(cluster, link):
     cluster.create(gpu_pod("rival", CARD_MIB, priorityClassName="first", **there))
 
 
+def kill_leader(cluster):
+    leader, install = cluster.sandbox.leader(), cluster.sandbox.install
+    leader.kill()
+    # Saves waiting for the Lease to run out.
+    cluster.api.delete(object_path("coordination.k8s.io/v1", "leases", install.scheduler, install.namespace))
+
+
+def bind_half_of_a_gang(cluster, link):
+    """Two Bindings of `train` land and two are parked. Then pods that outrank it want every card."""
+    link.bindings_to_pass, link.bindings_to_park, link.seconds_before_cut = 2, 2, 60
+    cluster.create_all(gang("train", [CARD_MIB] * 4))
+    wait_for(lambda: len(link.parked) == len(cluster.placed()) == 2, "half of the gang to be bound")
+    cluster.create_all(gpu_pod(f"rival-{n}", CARD_MIB, priorityClassName="first") for n in range(CARDS))
+    assert partial_gangs(cluster.pods()) == ["train"]
+
+
+def placed_names(cluster):
+    return {pod["metadata"]["name"] for pod in cluster.placed()}
+
+
+def test_the_audit_finds_the_deadlock_of_gangs_that_gpuslice_is_not_told_of(begin):
+    cluster, _ = begin()
+    with Storm(cluster, SEED) as storm:
+        for pod in contenders(declared=False)[:CARDS]:
+            cluster.create(pod)
+        storm.wait_for_first_placements()
+        cluster.create_all(contenders(declared=False)[CARDS:])
+
+        assert unsettled(cluster.pods()) == ["a is partial", "b is partial"]
+        wait_for(lambda: storm.witness.gangs.early == {"a", "b"}, "the witness to object")
+
+
 def test_bindings_lose_their_replies_or_arrive_late(begin):
     cluster, link = begin()
     with Storm(cluster, SEED) as storm:
@@ -69,7 +108,16 @@ def test_bindings_lose_their_replies_or_arrive_late(begin):
         link.replies_to_lose = 3
         storm.churn()
         storm.settle()
-        link.replies_to_lose = 0
+        # Only members of gangs are struck, while other pods wait for their room.
+        link.prefix, link.replies_to_lose, link.bindings_to_park = "g", 2, 2
+        for _ in range(10):
+            storm.burst(10)
+            storm.churn(16)
+            storm.settle()
+            if not link.replies_to_lose:
+                break
+        assert (link.replies_to_lose, len(link.parked)) == (0, 2)
+        assert set(link.deliver_parked().values()) <= {404, 409}
         storm.finish()
 
 
@@ -152,3 +200,39 @@ def test_the_leader_is_stopped_in_mid_burst_and_no_admission_call_fails(begin):
         assert "draining" in leaving.serve.log_tail(10_000)
         storm.finish()
         assert cluster.sandbox.leader() is not leaving
+
+
+def test_the_leader_is_killed_between_two_bindings_of_a_gang_and_the_next_completes_it(begin):
+    cluster, link = begin(replicas=2)
+    with Storm(cluster, SEED) as storm:
+        bind_half_of_a_gang(cluster, link)
+        kill_leader(cluster)
+        storm.settle()
+        assert placed_names(cluster) > {f"train-{n}" for n in range(4)}
+        assert set(link.deliver_parked().values()) == {409}
+        storm.finish()
+
+
+def test_a_gang_that_the_next_leader_cannot_complete_is_evicted(begin):
+    cluster, link = begin(replicas=2, settings=IMPATIENT)
+    with Storm(cluster, SEED) as storm:
+        bind_half_of_a_gang(cluster, link)
+        landed, refused = sorted(name for name in placed_names(cluster) if "train" in name), link.parked[0][0]
+        with refusing_bindings(cluster, refused.split("/")[-2], dry_runs_too=False):
+            kill_leader(cluster)
+            storm.settle()
+        assert set(storm.evicted()) >= set(landed)
+        assert set(link.deliver_parked().values()) <= {404, 409}
+        assert placed_names(cluster) == {f"rival-{n}" for n in range(CARDS)}
+
+
+@pytest.mark.parametrize("dry_runs_too", [True, False], ids=["so is its trial", "but not its trial"])
+def test_one_members_binding_is_refused_for_good(begin, dry_runs_too):
+    cluster, _ = begin(settings=IMPATIENT)
+    with Storm(cluster, SEED) as storm, refusing_bindings(cluster, "train-2", dry_runs_too=dry_runs_too) as denied:
+        cluster.create_all(gang("train", [CARD_MIB] * 4))
+        wait_for(lambda: denied, "a Binding to be refused")
+        cluster.create_all(gang("next", [CARD_MIB] * CARDS))
+        storm.settle()
+        assert placed_names(cluster) == {f"next-{n}" for n in range(CARDS)}
+        assert storm.evicted() == ([] if dry_runs_too else ["train-0", "train-1", "train-3"])

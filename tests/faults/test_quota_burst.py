@@ -1,9 +1,12 @@
-"""A burst of 200 pods under each kind of quota, with churn, while the leader dies. Only the API server is believed."""
+"""A burst of 200 pods under each kind of quota, with gangs and churn, while the leader dies.
+
+Only the API server is believed.
+"""
 
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, zip_longest
 from typing import NamedTuple
 
 from gpuslice.core import names
@@ -14,6 +17,7 @@ from gpuslice.kube.paths import PODS, RESOURCE_QUOTAS, object_path, pod_path
 from gpuslice.sandbox.waiting import SandboxError
 from tests.builders import CORES, COUNT, MEMORY, PERCENT
 from tests.cluster import gpu_pod, wait_for
+from tests.faults.gangs import GangHistory, gang, gang_of, partial_gangs
 
 BURST = 200
 # Far more room than the quotas allow, on cards of two sizes.
@@ -48,6 +52,7 @@ class Witness:
 
     def __init__(self):
         self.held, self.peak, self.pods = Counter(), Counter(), {}
+        self.gangs = GangHistory()
 
     async def watch(self, kube, version):
         while True:
@@ -58,12 +63,26 @@ class Witness:
 
     def _see(self, pod, gone):
         namespace, _ = key = pod["metadata"]["namespace"], pod["metadata"]["name"]
+        self.gangs.see([pod])
         self.held[namespace] -= self.pods.pop(key, 0)
         if not gone and pod["spec"].get("nodeName"):
             grants = allocation_of(pod).held(pod["spec"])
             self.pods[key] = sum(getattr(grant, TEAMS[namespace].counted) for grant in grants)
             self.held[namespace] += self.pods[key]
             self.peak[namespace] = max(self.peak[namespace], self.held[namespace])
+
+
+def burst_of(namespace, chance, numbers):
+    """Half are in gangs, two at a time and interleaved. Kubernetes' own quota would refuse some members outright."""
+    shapes, pods = TEAMS[namespace].shapes, []
+    while len(pods) < BURST:
+        sizes = () if namespace == "native" else (chance.randint(2, 5), chance.randint(2, 5))
+        mixed = [
+            pod for k in sizes for pod in gang(f"g{next(numbers)}", chance.choices(shapes, k=k), namespace=namespace)
+        ]
+        mixed += (gpu_pod(f"p{next(numbers)}", chance.choice(shapes), namespace=namespace) for _ in range(7))
+        pods += chance.sample(mixed, len(mixed))
+    return pods
 
 
 def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
@@ -92,8 +111,17 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
         wait_for(answered, "the API server to accept the pod, or refuse it for quota")
 
     def churn():
-        placed = [[pod_path(*key) for key in sorted(witness.pods) if key[0] == namespace] for namespace in TEAMS]
-        paths = [path for among in placed for path in chance.sample(among, min(3, len(among)))]
+        """Deletes three placed pods of each team, each with its whole gang. A partial gang is left to gpuslice."""
+        paths = set()
+        for namespace in TEAMS:
+            placed = cluster.placed(namespace)
+            partial = {(namespace, name) for name in partial_gangs(placed)}
+            among = [
+                pod for pod in placed if gang_of(pod) not in partial and "deletionTimestamp" not in pod["metadata"]
+            ]
+            for chosen in chance.sample(among, min(3, len(among))):
+                unit = [pod for pod in among if gang_of(pod) == gang_of(chosen)] if gang_of(chosen) else [chosen]
+                paths |= {pod_path(namespace, pod["metadata"]["name"]) for pod in unit}
         with ThreadPoolExecutor(9) as deleting:
             list(deleting.map(cluster.api.delete, paths))
 
@@ -110,18 +138,16 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
             # Its count can also stay too high, for five minutes. This recount includes any pod that waits.
             if (charged := 1024 * len(cluster.pods("native"))) < native.hard:
                 set_native_count(charged)
-        return witness.held == hard and not any(
-            "deletionTimestamp" in p["metadata"] for p in cluster.api.list_all(PODS)
-        )
+        if witness.held != hard:
+            return False
+        pods = cluster.api.list_all(PODS)
+        return not partial_gangs(pods) and not any("deletionTimestamp" in pod["metadata"] for pod in pods)
 
     version = cluster.api.get(PODS)["metadata"]["resourceVersion"]
     stop_witness = cluster.plane.background.keep_running(witness.watch(cluster.api.kube, version))
     try:
-        pods = [
-            gpu_pod(f"p{next(numbers)}", chance.choice(team.shapes), namespace=namespace)
-            for _ in range(BURST)
-            for namespace, team in TEAMS.items()
-        ]
+        bursts = [burst_of(namespace, chance, numbers) for namespace in TEAMS]
+        pods = [pod for each in zip_longest(*bursts) for pod in each if pod]
         leader, install = cluster.sandbox.leader(), cluster.sandbox.install
         with ThreadPoolExecutor(16) as clients:
             created = clients.map(create, pods)
@@ -142,9 +168,11 @@ def test_no_quota_is_exceeded_and_each_is_filled_across_a_failover(use_cluster):
     except SandboxError as error:
         quotas = [each["status"] for each in cluster.api.list_all(RESOURCE_QUOTAS)]
         said = Counter(condition(pod, "PodScheduled").get("message") for pod in cluster.api.list_all(PODS))
-        raise AssertionError(f"{error}\nheld: {witness.held}\nquotas: {quotas}\nwaiting: {said}") from None
+        partial = partial_gangs(cluster.api.list_all(PODS))
+        raise AssertionError(f"{error}\nheld: {witness.held}\n{partial=}\nquotas: {quotas}\nwaiting: {said}") from None
     finally:
         stop_witness()
     assert witness.peak == hard
+    assert witness.gangs.were_whole and not witness.gangs.early
     assert cluster.sandbox.leader() is not leader
     cluster.assert_not_overbooked()

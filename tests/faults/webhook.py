@@ -4,7 +4,7 @@ import base64
 import json
 import socket
 import ssl
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
@@ -26,12 +26,43 @@ def rules(operation, *resources):
 def mutating_webhook(cluster, patch_for, **fields):
     """`patch_for` turns the reviewed object into a JSON Patch. It is called after ours."""
 
+    def respond(asked):
+        patch = base64.b64encode(json.dumps(patch_for(asked["object"])).encode()).decode()
+        return {"allowed": True, "patchType": "JSONPatch", "patch": patch}
+
+    with _webhook(cluster, respond, **fields):
+        yield
+
+
+@contextmanager
+def refusing_bindings(cluster, pod_name, *, dry_runs_too):
+    """Denies every Binding of the pod with this name. Yields a list that grows with each denial."""
+    seen, denied = [], []
+
+    def respond(asked):
+        seen.append(asked["name"])
+        if asked["name"] != pod_name or (asked["dryRun"] and not dry_runs_too):
+            return {"allowed": True}
+        denied.append(asked["uid"])
+        return {"allowed": False, "status": {"code": 403, "message": "not this pod"}}
+
+    def is_called():
+        binding = {"metadata": {"name": "none"}, "target": {"name": "none"}}
+        with suppress(KubeError):
+            cluster.api.create(pod_path("default", "none") + "/binding", binding, {"dryRun": "All"})
+        return seen
+
+    with _webhook(cluster, respond, rules=rules("CREATE", "pods/binding")):
+        wait_for(is_called, "the webhook to take effect")
+        yield denied
+
+
+@contextmanager
+def _webhook(cluster, respond, **fields):
     async def answer(request):
         review = await request.json()
         asked = review.pop("request")
-        patch = base64.b64encode(json.dumps(patch_for(asked["object"])).encode()).decode()
-        response = {"uid": asked["uid"], "allowed": True, "patchType": "JSONPatch", "patch": patch}
-        return web.json_response({**review, "response": response})
+        return web.json_response({**review, "response": {"uid": asked["uid"], **respond(asked)}})
 
     authority, port = Authority(), free_port()
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
