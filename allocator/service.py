@@ -90,6 +90,12 @@ class Allocator:
         metrics.LEADER.set(leading)
         waiters = self._waiting.waiters.values() if leading else ()
         waits = self._waiting.seconds_without_room() if leading else []
+        over_quota = Counter(waiter.pod.namespace for waiter in waiters if waiter.for_quota)
+        for unplaced in self._gangs.unplaced.gangs.values():
+            if unplaced.for_quota:
+                over_quota[unplaced.gang.namespace] += len(unplaced.members)
+            else:
+                waits += [time.time() - unplaced.created] * len(unplaced.members)
         metrics.WAITING.set(len(waits))
         metrics.LONGEST_WAIT.set(max(waits, default=0))
         saved = self.ledger.saved.pods.values() if leading else ()
@@ -98,7 +104,7 @@ class Allocator:
         for cause in Cause:
             metrics.WAITING_GANGS.labels(cause).set(gangs[cause] if leading else 0)
         metrics.OVER_QUOTA.clear()
-        for namespace, pods in Counter(waiter.pod.namespace for waiter in waiters if waiter.for_quota).items():
+        for namespace, pods in over_quota.items():
             metrics.OVER_QUOTA.labels(namespace).set(pods)
         metrics.UNREADABLE.labels("node").set(len(self.ledger.unreadable_nodes()))
         metrics.UNREADABLE.labels("pod").set(len(self.ledger.unreadable_pods()))

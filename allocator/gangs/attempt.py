@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 # kube-scheduler waits 30 s for a bind, and the Binding may take 8. A member that leaves then keeps its booking.
 MEETING_SECONDS = 15.0
 # How long an attempt lasts with no new member: while kube-scheduler asks about no pod at all, while it is busy with
-# others, and before any member has reached bind. The first outlasts its back-off, and the second ends before
+# others, and while all are in its queue or wait for volumes. The first outlasts its back-off. The second ends before
 # MEETING_SECONDS, so that members are accepted beside each other and not in turn.
 IDLE_SECONDS, BUSY_SECONDS, QUEUED_SECONDS = 4.0, 10.0, 30.0
 _CHOICE_SECONDS = 0.5
@@ -166,7 +166,8 @@ class Attempt:
         elif awaited := [uid for uid in self.unbound if uid in self._expected and uid not in self._arrived]:
             provisioning = any(claims_volumes(self.passed[uid]["spec"]) for uid in awaited if uid in self.passed)
             is_idle = min(quiet, now - last_call) > IDLE_SECONDS and not provisioning
-            if is_idle or quiet > (BUSY_SECONDS if self._arrived else QUEUED_SECONDS):
+            is_slow = not self.passed or (provisioning and not self.absent)
+            if is_idle or quiet > (QUEUED_SECONDS if is_slow else BUSY_SECONDS):
                 late = self.unbound[(self.absent or awaited)[0]].pod
                 self.abort(f"kube-scheduler did not accept {late.name} beside the other members", late.uid)
 

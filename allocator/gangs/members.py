@@ -7,6 +7,7 @@ import orjson
 
 from allocator.gangs.peers import rules_among
 from allocator.gangs.planning import Member
+from allocator.gangs.spread import spread_limits
 from allocator.scheduling.rejections import shared_set
 from allocator.state.demand import Demand
 from allocator.state.gangs import Waiting
@@ -28,6 +29,7 @@ class MemberNodes:
     def members(self, ready: Sequence[Waiting], offered: Mapping[str, frozenset[str]]) -> list[Member]:
         """The members as `plan_gang` takes them. Each favours the node where it has room reserved."""
         rules = rules_among([(each.spec, each.labels) for each in ready], ready[0].pod.namespace)
+        limits = spread_limits(ready, self._ledger)
         snapshot, reservations = self._ledger.snapshot(), self._ledger.reservations
 
         @cache
@@ -41,7 +43,7 @@ class MemberNodes:
             Member(
                 pod,
                 usable(pod.demand, self._selected_by(spec), offered.get(pod.uid)),
-                own_rules,
+                own_rules._replace(limits=limits),
                 reservations[pod.uid].pod.node if pod.uid in reservations else "",
             )
             for (pod, spec, *_), own_rules in zip(ready, rules, strict=True)

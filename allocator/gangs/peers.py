@@ -34,6 +34,8 @@ class Rules(NamedTuple):
     # It shares a domain with a member that matches, for each of these.
     seeks: frozenset[Term] = frozenset()
     matches: frozenset[Term] = frozenset()
+    # For each of these, a domain holds at most so many members; see `spread_limits`.
+    limits: frozenset[tuple[Term, int]] = frozenset()
 
     @property
     def follows(self) -> bool:
@@ -50,10 +52,15 @@ class Domains(NamedTuple):
 
     matching: _ByTerm = MappingProxyType({})
     avoiding: _ByTerm = MappingProxyType({})
+    # By limited term and domain.
+    counts: Mapping[tuple[Term, str | None], int] = MappingProxyType({})
 
     def allow(self, rules: Rules, node: NodeInfo) -> bool:
         for terms, taken in ((rules.avoids, self.matching), (rules.matches, self.avoiding)):
             if any((domain := term.domain_of(node)) is not None and domain in taken.get(term, ()) for term in terms):
+                return False
+        for term, most in rules.limits:
+            if (domain := term.domain_of(node)) is None or self.counts.get((term, domain), 0) >= most:
                 return False
         return all(
             (domain := term.domain_of(node)) is not None and domain in self.matching.get(term, (domain,))
@@ -64,7 +71,9 @@ class Domains(NamedTuple):
         def added(taken: _ByTerm, terms: frozenset[Term]) -> _ByTerm:
             return {**taken, **{term: taken.get(term, frozenset()) | {term.domain_of(node)} for term in terms}}
 
-        return Domains(added(self.matching, rules.matches), added(self.avoiding, rules.avoids))
+        counted = ((term, term.domain_of(node)) for term, _ in rules.limits)
+        counts = {**self.counts, **{key: self.counts.get(key, 0) + 1 for key in counted}}
+        return Domains(added(self.matching, rules.matches), added(self.avoiding, rules.avoids), counts)
 
 
 def rules_among(pods: Sequence[tuple[Json, Mapping[str, str]]], namespace: str) -> list[Rules]:

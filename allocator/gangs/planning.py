@@ -21,7 +21,7 @@ from gpuslice.core.request.model import Share
 
 # Admission shares the event loop, so all of these bound the time of one plan.
 _PLACED_BY_POLICY = 128
-_MOST_DOMAINS = 32
+_PLACED_IN_DOMAINS = 512
 _MOST_SEARCHED = 128
 _SEARCH_STEPS = 1500
 _NOMINAL_MIB = 2**16
@@ -85,7 +85,7 @@ def _plans(members: list[Member], snapshot: Snapshot, placer: Placer, needed: in
     yield (first := _greedy(members, snapshot, placer, needed))
     if not first.placed:
         return
-    for confined in islice(_in_each_domain(members, snapshot, placer), _MOST_DOMAINS):
+    for confined in islice(_in_each_domain(members, snapshot, placer), max(2, _PLACED_IN_DOMAINS // len(members))):
         yield _greedy(confined, snapshot, placer, needed)
     if needed < len(members) or not _order_matters(members, snapshot):
         return
@@ -184,7 +184,7 @@ class _Options:
         kinds = {member.kind: member for member in members}
         self._nodes = {kind: _fitting(member, snapshot, placer) for kind, member in kinds.items()}
         self._sets = {member.nodes for member in members}
-        self._terms = {term for member in members for term in member.rules.matches}
+        self._terms = {term for member in members for term in (*member.rules.matches, *dict(member.rules.limits))}
 
     def of(self, member: Member, layout: _Layout) -> Iterator[tuple[str, Assignment]]:
         snapshot, demand = layout.snapshot, layout.snapshot.within_quota(member.pod)

@@ -31,9 +31,10 @@ _AFTER_LOSS_SECONDS, _LONGEST_AFTER_LOSS_SECONDS = 1.0, 5.0
 # Long enough for kube-scheduler to bring back a woken pod of higher priority.
 _YIELD_SECONDS = 2.0
 _LONGEST_BACKOFF_SECONDS = 300.0
+_FAILURES_BEFORE_NO_HELP = 3
 # The most time for planning other gangs before one is booked.
 _OTHERS_SECONDS = 0.1
-# Filter plans for a gang at most this part of the time.
+# A gang that does not fit is planned at most this part of the time.
 _PLANNING_PART = 0.1
 
 
@@ -124,17 +125,19 @@ class GangQueue:
 
     def begin(self, term: str) -> None:
         """Starts a term from what the pods show, and books the rest of each partial gang before any other pod."""
-        self.abort_all()
+        self.pause()
         self.term, self.entries = term, {}
-        self._unplaced.gangs.clear()
         for gang, state in self._ledger.gangs.states.items():
             entry = self.entries[gang] = Entry(state, joined=state.joined, lost=state.lost)
             self._owe(entry, left_unbound(state))
         for entry in sorted((entry for entry in self.entries.values() if entry.owed), key=lambda entry: entry.rank):
             self.decide(entry)
 
-    def abort_all(self) -> None:
+    def pause(self) -> None:
+        """Lets go of everything, for as long as this replica does not lead."""
+        self._unplaced.gangs.clear()
         for entry in list(self.entries.values()):
+            entry.due = 0.0
             if entry.attempt:
                 entry.attempt.abort("this replica no longer leads")
 
@@ -168,7 +171,7 @@ class GangQueue:
                 fit = self._judge(entry, in_filter)
         if fit:
             self._start(entry, fit)
-        elif entry.gang in self._unplaced.gangs:
+        elif entry.wait and entry.wait.cause in (Cause.ROOM, Cause.QUOTA):
             entry.rest_until = started + (time.monotonic() - started) / _PLANNING_PART
 
     def _due_before(self, entry: Entry) -> list[Entry]:
@@ -204,45 +207,52 @@ class GangQueue:
         if entry.is_evicting or now < entry.retry_at:
             entry.due = math.inf if entry.is_evicting else entry.retry_at
             return reasons.for_retry(gang, entry.failure)
-        # 3. Leave out the members that kube-scheduler refuses, so that no room is held or made in vain.
-        members = self._nodes.members(need.ready, entry.offered)
-        if not entry.owed or entry.failures:
-            unseen = {each.pod.uid for each in need.ready if each.tried} - entry.offered.keys()
-            refused = self._nodes.refused([member for member in members if member.pod.uid in unseen])
-            if len(members) - len(refused) < need.together:
-                return reasons.for_member(gang, refused[0].pod.name)
-            left_out = {member.pod.uid for member in refused}
-            members = [member for member in members if member.pod.uid not in left_out]
-        # 4. Plan.
-        if isinstance(plan := self._plan(entry, need, members), Wait):
+        # 3. Leave out the members that kube-scheduler refuses. A partial gang is completed by those that it names.
+        members = self._nodes.members(need.ready[: need.together] if entry.owed else need.ready, entry.offered)
+        refused = self._refused(entry, members)
+        is_refused = len(members) - len(refused) < need.together
+        members = members if is_refused else [member for member in members if member.pod.uid not in refused]
+        # 4. Plan. Nobody saves or makes room for a gang that could not use it.
+        plan = self._plan(entry, members, need.together)
+        if isinstance(plan, Wait):
+            entry.has_yielded = False
+            if is_refused or entry.failures >= _FAILURES_BEFORE_NO_HELP:
+                self._unplaced.remove(entry.gang)
+            else:
+                may_preempt = all(each.spec.get("preemptionPolicy") != "Never" for each in need.ready)
+                for_quota, offered = plan.cause is Cause.QUOTA, dict(entry.offered)
+                self._unplaced.add(UnplacedGang(gang, tuple(members), need.together, for_quota, may_preempt, offered))
             return plan
+        if is_refused:
+            return reasons.for_member(gang, min(refused.values()))
         # 5. Let others go first.
         if self._must_yield(entry, members[need.together - 1].pod.priority, in_filter):
             return reasons.for_turn(gang)
         return _Fit(need, members, plan)
 
-    def _plan(self, entry: Entry, need: Need, members: list[Member]) -> GangPlan | Wait:
+    def _refused(self, entry: Entry, members: list[Member]) -> dict[str, str]:
+        """By UID, the names of the members that kube-scheduler has tried without passing any node for them."""
+        if entry.owed and not entry.failures:
+            # A new leader has yet to hear of any.
+            return {}
+        unseen = [m for m in members if entry.state.waiting[m.pod.uid].tried and m.pod.uid not in entry.offered]
+        return {member.pod.uid: member.pod.name for member in self._nodes.refused(unseen)}
+
+    def _plan(self, entry: Entry, members: list[Member], needed: int) -> GangPlan | Wait:
         ledger, snapshot = self._ledger, room_for(self._ledger, members, takes_saved=True)
-        plan = plan_gang(members, snapshot, self._placer, need.together)
+        plan = plan_gang(members, snapshot, self._placer, needed)
         planned = {each.pod.uid for each in plan.placed}
-        chosen = [member for member in members if member.pod.uid in planned] if plan.fits else members[: need.together]
-        wait = reasons.for_quota(entry.gang, chosen, snapshot, self._ledger)
-        if wait is None and plan.fits:
-            # Only a gang that fits is kept out by saved room. Any other waits, or preempts, as if there were none.
-            saved = [] if entry.owed else ledger.saved_from(min((m.pod for m in members), key=lambda p: p.priority))
-            if saved:
-                plan = plan_gang(members, room_for(ledger, members, takes_saved=False), self._placer, need.together)
-            if plan.fits:
-                return plan
-            wait = reasons.for_saved(entry.gang, saved)
-        is_saved_for = any(member.pod.uid in ledger.saved.pods for member in members)
-        wait = wait or reasons.for_room(entry.gang, plan, need.together, is_saved_for=is_saved_for)
-        entry.has_yielded = False
-        may_preempt = all(each.spec.get("preemptionPolicy") != "Never" for each in need.ready)
-        for_quota = wait.cause is Cause.QUOTA
-        offered = dict(entry.offered)
-        self._unplaced.add(UnplacedGang(entry.gang, tuple(members), need.together, for_quota, may_preempt, offered))
-        return wait
+        chosen = [member for member in members if member.pod.uid in planned] if plan.fits else members[:needed]
+        if over_quota := reasons.for_quota(entry.gang, chosen, snapshot, ledger):
+            return over_quota
+        if not plan.fits:
+            is_saved_for = any(member.pod.uid in ledger.saved.pods for member in members)
+            return reasons.for_room(entry.gang, plan, needed, is_saved_for=is_saved_for)
+        # Only a gang that fits is kept out by saved room. Any other waits, or preempts, as if there were none.
+        saved = [] if entry.owed else ledger.saved_from(min((m.pod for m in members), key=lambda pod: pod.priority))
+        if saved:
+            plan = plan_gang(members, room_for(ledger, members, takes_saved=False), self._placer, needed)
+        return plan if plan.fits else reasons.for_saved(entry.gang, saved)
 
     def _must_yield(self, entry: Entry, priority: int, in_filter: bool) -> bool:
         now = time.monotonic()
@@ -322,7 +332,7 @@ class GangQueue:
         entry.due, entry.is_told = 0.0, False
         if state.joined != entry.joined:
             entry.joined, entry.joined_at, entry.succeeded, entry.rest_until = state.joined, now, None, 0.0
-            entry.retry_at = min(entry.retry_at, now + 1)
+            entry.failures, entry.retry_at = min(entry.failures, 1), min(entry.retry_at, now + 1)
         if state.lost != entry.lost:
             entry.lost, entry.lost_at, entry.succeeded = state.lost, now, None
         for by_uid in (entry.offered, entry.told):

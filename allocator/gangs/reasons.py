@@ -88,7 +88,7 @@ def for_room(gang: Gang, plan: GangPlan, needed: int, *, is_saved_for: bool = Fa
     if not rooms:
         why = "may use no GPU node"
     elif any(fits(pod.demand, room) for room in sample):
-        why = "has GPU room only where CPU, memory, or its affinity or ports rule it out"
+        why = "has GPU room only where CPU, memory, or its affinity, spread or ports rule it out"
     else:
         why = f"does not: {next(iter(closest(fit_error(pod.demand, room) for room in sample).values()))}"
     detail = f": {len(plan.placed)} of its {counted(needed, 'waiting member')} would fit, and the next {why}"

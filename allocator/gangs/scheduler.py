@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 # Below the delay with which single pods are woken, so that a gang sees those that outrank it.
 _TICK_SECONDS = 0.03
+_STANDBY_SECONDS = 0.25
 # A refusal costs a member four writes and a back-off, so filter waits for a gang whose members come this fast.
 _GAP_SECONDS = 0.25
 _WATCH_SECONDS = 1.0
@@ -154,8 +155,8 @@ class GangScheduler:
                 for gang in [gang for gang in self._queue.entries if gang.group in resized] if resized else ():
                     self._ledger.gangs.changed(gang)
                 if (term := self._leadership.term) is None:
-                    self._queue.abort_all()
-                    self.unplaced.gangs.clear()
+                    self._queue.pause()
+                    await asyncio.sleep(_STANDBY_SECONDS)
                     continue
                 if term != self._queue.term:
                     self._queue.begin(term)
@@ -166,13 +167,10 @@ class GangScheduler:
         active = [e for e in queue.entries.values() if e.state.waiting or e.attempt or e.owed or e.wait]
         for entry in active:
             self._tend(entry, now)
-        for entry in sorted((entry for entry in active if queue.is_due(entry, now)), key=lambda entry: entry.rank):
-            started = time.monotonic()
-            if (
-                self._leadership.term == term
-                and queue.entries.get(entry.gang) is entry
-                and queue.is_due(entry, started)
-            ):
+        due = [entry for entry in active if queue.is_due(entry, now) and entry.rest_until <= now]
+        for entry in sorted(due, key=lambda entry: entry.rank):
+            is_current = self._leadership.term == term and queue.entries.get(entry.gang) is entry
+            if is_current and queue.is_due(entry, time.monotonic()):
                 queue.decide(entry)
                 await asyncio.sleep(0)
         # Resting in proportion keeps many hopeless gangs from taking the CPU.

@@ -86,6 +86,7 @@ def test_of_two_interleaved_jobs_one_runs_whole_and_then_the_other(cluster):
     wait_whole(cluster, "a", 3)
     cluster.wait_unschedulable("b-2", saying="gang 'b' lacks GPU room: 1 of its 3 waiting members would fit")
     assert metric(cluster.sandbox.leader(), "gpuslice_waiting_gangs", cause="room") == 1
+    assert metric(cluster.sandbox.leader(), "gpuslice_waiting_pods") == 3
     # It holds nothing.
     cluster.create(gpu_pod("single", CARD))
     cluster.wait_placed("single")

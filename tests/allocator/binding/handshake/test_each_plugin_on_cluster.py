@@ -100,3 +100,11 @@ def test_pods_that_the_old_scheduler_placed_keep_their_room_and_are_not_touched(
 
     stage.cluster.api.delete(pod_path("default", "old-0"), {"gracePeriodSeconds": 0})
     assert stage.admit(stage.placed("waits")) == {"main": [(0, CARD_MIB)]}
+
+
+def test_a_gang_reaches_the_plugin_one_member_at_a_time(stage):
+    gang = {names.GANG: "train", names.GANG_SIZE: "3"}
+    stage.cluster.create_all(stage.pod(f"pod-{number}", annotations=gang) for number in range(3))
+
+    assert len(stage.admit_in_turn(3)) == 3
+    assert all(allocation_of(pod).gang.peers for pod in stage.cluster.pods())
