@@ -28,7 +28,7 @@ def need_of(
     `succeeded` counts members that have done their work, and which nothing will replace.
     """
     ready = sorted((each for each in state.ready if each.pod.uid not in sent), key=lambda m: m.pod.uid not in owed)
-    running = state.running
+    running = state.staying
     lacking = size - len(running) - len(sent)
     if lacking <= 0:
         return Need(ready)

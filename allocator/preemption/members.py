@@ -54,5 +54,5 @@ def waits_for_gang(pod: PodInfo, ledger: Ledger) -> bool:
     """Whether the pod is of use only with other waiting members. Not so the last one that a running gang lacks."""
     if pod.gang is None or (size := ledger.gangs.size(pod.gang) or pod.gang_size) is None:
         return False
-    running = ledger.gangs.states[pod.gang].running if pod.gang in ledger.gangs.states else []
+    running = ledger.gangs.states[pod.gang].staying if pod.gang in ledger.gangs.states else []
     return len(running) + any(member.grants for member in running) < size

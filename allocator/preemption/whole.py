@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 10.0
+# After this long replacements may join the members that are left, since a budget may be waiting for just that.
+_STALLED_SECONDS = 30.0
 # The API server abandons any request after this long, so an earlier leader's first eviction can land no later.
 _IN_DOUBT_SECONDS = 60.0
 
@@ -45,6 +47,8 @@ class WholeEvictions:
             return False
         # A gang that was broken earlier stays marked so, whatever becomes of this eviction.
         gone = min({pod.evicted_after for pod in unit} - {"", *(pod.uid for pod in unit)}, default="")
+        if not gone and (state := self._ledger.gangs.of(first.uid)):
+            state.eviction_stalled = False
         self._under_way.add(first.gang)
         try:
             marked = await for_each(unit, lambda pod: self._evictor.mark(pod, gone or first.uid))
@@ -75,10 +79,13 @@ class WholeEvictions:
     async def _settle(self, state: GangState, seconds: float) -> None:
         running = {pod.uid: pod for pod in state.running}
         marked = [pod for pod in running.values() if pod.evicted_after]
+        if seconds >= _STALLED_SECONDS and not state.eviction_stalled:
+            state.eviction_stalled = True
+            self._ledger.gangs.changed(state.gang)
         if all(pod.evicted_after in running for pod in marked):
             if seconds >= _IN_DOUBT_SECONDS:
                 await self._unmark(marked)
-        elif len(marked) < len(running) >= (self._ledger.gangs.size(state.gang) or 0):
+        elif state.eviction_stalled and len(marked) < len(running) >= (self._ledger.gangs.size(state.gang) or 0):
             # Replacements have made it whole again.
             await self._unmark(marked)
         else:

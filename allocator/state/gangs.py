@@ -46,6 +46,8 @@ class GangState:
     # Grow when a member is created or ungated, and when a running one ends or starts to terminate.
     joined: int = 0
     lost: int = 0
+    # It is being preempted, and the evictions of some members have long been refused.
+    eviction_stalled: bool = False
 
     @property
     def holds_cards(self) -> bool:
@@ -55,6 +57,11 @@ class GangState:
     def running(self) -> list[PodInfo]:
         """The bound members that are not terminating."""
         return [pod for pod in self.bound.values() if pod.ends_at is None]
+
+    @property
+    def staying(self) -> list[PodInfo]:
+        """The running members that are not about to be evicted. Only these count towards the gang's size."""
+        return [pod for pod in self.running if self.eviction_stalled or not pod.evicted_after]
 
     @property
     def ready(self) -> list[Waiting]:

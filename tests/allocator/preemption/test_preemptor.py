@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from allocator.gangs.needs import need_of
 from allocator.preemption.budgets import Budget
 from allocator.preemption.victims import STUCK_SECONDS
 from allocator.state.reservation import Stage
@@ -157,13 +158,27 @@ def test_a_gang_that_is_broken_is_finished_once_the_refusal_ends():
     assert (bench.evicted[2:], bench.marked) == (["w1"], [])
 
 
+def test_a_replacement_does_not_join_members_that_are_about_to_go_unless_they_cannot():
+    bench = training()
+    bench.refusing = {"w1", "launcher"}
+    bench.alone(URGENT)
+    bench.ledger.observe_pod(*in_gang("train", 3, pod("new", 10)))
+    state = bench.ledger.gangs.of("uid-new")
+    bench.sweep()
+    assert need_of(state, 3).missing == 2
+    bench.sweep(31)
+    assert need_of(state, 3).missing == 0
+
+
 def test_a_gang_that_replacements_have_made_whole_is_not_broken_again():
     bench = training()
     bench.refusing = {"w1", "launcher"}
     bench.alone(URGENT)
+    bench.sweep()
+    bench.sweep(31)
     bench.refusing = set()
     bench.ledger.observe_pod(*in_gang("train", 3, plain("new", "a")))
-    bench.sweep()
+    bench.sweep(60)
     assert (bench.evicted, bench.marked) == (["w0"], [])
 
 
