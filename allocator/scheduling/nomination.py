@@ -94,16 +94,23 @@ class Nominator:
             self.forget_pod(uid)
             return
         self._nominations.pop(uid, None)
-        with suppress(GpusliceError), confined("the pod"):
-            info, problems = unbound_pod_info(pod, settings)
-            if node := our_nomination(pod):
-                self._nominations[uid] = Nomination(info, node, pod["metadata"]["resourceVersion"])
-            if was_refused(pod):
-                self._queue.remove(uid)
-                self._drop_plan(uid)
-                self._retry_if_crowded_out(info)
-            elif self._is_on and not (problems or spec.get("schedulingGates")):
-                self._queue.add(queued_pod(pod, info))
+        try:
+            with confined("the pod"):
+                (info, problems), node, refused = unbound_pod_info(pod, settings), our_nomination(pod), was_refused(pod)
+                is_queued = self._is_on and not (refused or problems or spec.get("schedulingGates"))
+                queued = queued_pod(pod, info) if is_queued else None
+        except GpusliceError:
+            self._queue.remove(uid)
+            return
+        if node:
+            self._nominations[uid] = Nomination(info, node, pod["metadata"]["resourceVersion"])
+        if queued:
+            self._queue.add(queued)
+        else:
+            self._queue.remove(uid)
+            self._drop_plan(uid)
+        if refused and self._nominations and self._leads():
+            self._retry_if_crowded_out(info)
 
     def forget_pod(self, uid: str) -> None:
         self._queue.remove(uid)
