@@ -75,7 +75,8 @@ class Attempt:
         # By UID. A member leaves once its Binding has landed.
         self.unbound = {member.pod.uid: member._replace(favoured="") for member in members if member.pod.uid in planned}
         self._id, self._ring = secrets.token_hex(6), {uid: position for position, uid in enumerate(self.unbound)}
-        self._order = list(self.unbound)
+        # The UIDs of all of them.
+        self.members = list(self.unbound)
         # kube-scheduler passes a follower only once another member is bound, so the meeting cannot wait for it.
         self._expected = {uid for uid, member in self.unbound.items() if not member.rules.follows} or set(planned)
         # Those that have passed filter, reached bind, and had a trial Binding accepted.
@@ -220,7 +221,7 @@ class Attempt:
         ledger = self._ledger
         sending = (other for other in self.unbound if other in ledger.reservations and not ledger.is_unsent(other))
         state = ledger.gangs.of(uid)
-        if len(self.unbound) == len(self._order) and not any(sending) and not (state and state.holds_cards):
+        if len(self.unbound) == len(self.members) and not any(sending) and not (state and state.holds_cards):
             self.abort(failure, uid)
         elif not self.has_ended and state and uid in state.waiting and uid not in ledger.reservations:
             self._replan([self.unbound[uid]._replace(nodes=frozenset([node]))])
@@ -266,9 +267,9 @@ class Attempt:
 
     def _tie(self, uid: str) -> GangTie:
         """Each member names the next few, in a ring. So while some are bound and some wait, a bound one names one."""
-        count = len(self._order)
+        count = len(self.members)
         steps = range(1, min(count, _PEERS_RECORDED + 1)) if self.founds else ()
-        return GangTie(self._id, tuple(self._order[(self._ring[uid] + step) % count] for step in steps))
+        return GangTie(self._id, tuple(self.members[(self._ring[uid] + step) % count] for step in steps))
 
     def _end(self) -> None:
         if not self.has_ended:

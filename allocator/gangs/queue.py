@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _AFTER_LOSS_SECONDS, _LONGEST_AFTER_LOSS_SECONDS = 1.0, 5.0
 # Long enough for kube-scheduler to bring back a woken pod of higher priority.
 _YIELD_SECONDS = 2.0
+_IN_DOUBT_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 300.0
 _FAILURES_BEFORE_NO_HELP = 3
 # The most time for planning other gangs before one is booked.
@@ -148,6 +149,7 @@ class GangQueue:
     def need(self, entry: Entry) -> Need | None:
         """None for a gang that has no size."""
         if (size := self._ledger.gangs.size(entry.gang)) is None:
+            self._owe(entry, set())
             return None
         sent = self.sent(entry)
         if entry.owed and not sent and (not entry.state.holds_cards or len(entry.state.running) >= size):
@@ -185,6 +187,9 @@ class GangQueue:
         if isinstance(found, _Fit):
             return found
         self._set_wait(entry, found)
+        if self.sent(entry):
+            # If a Binding in doubt turns out not to have landed, no pod changes to say so.
+            entry.due = min(entry.due, time.monotonic() + _IN_DOUBT_SECONDS)
         return None
 
     def _wait_or_fit(self, entry: Entry, in_filter: bool) -> Wait | _Fit | None:
@@ -295,7 +300,7 @@ class GangQueue:
         # A free choice can spoil the plan. And Kubernetes' own gang trial binds nothing until all have been filtered.
         attempt.open_to_choice &= not entry.failures and entry.gang.convention is not Convention.KUBERNETES
         if entry.owed:
-            entry.owed = set(attempt.unbound)
+            entry.owed = attempt.unbound.keys() | self.sent(entry)
         self._on_start(entry, attempt)
 
     def _ended(self, entry: Entry, attempt: Attempt) -> None:
@@ -303,11 +308,11 @@ class GangQueue:
         metrics.GANG_ATTEMPTS.labels("aborted" if attempt.failure else "placed").inc()
         if not attempt.failure:
             entry.failures, entry.retry_at = 0, 0.0
-            self._owe(entry, set())
+            self._owe(entry, entry.owed - set(attempt.members))
             return
         log.info("gave up an attempt at a gang", extra={"gang": entry.gang.name, "cause": attempt.failure})
         if attempt.committed and attempt.founds:
-            self._owe(entry, set(attempt.unbound), since=attempt.progressed_at)
+            self._owe(entry, attempt.unbound.keys() | (entry.owed - set(attempt.members)), since=attempt.progressed_at)
         if attempt.culprit in attempt.absent and not entry.unwakeable:
             entry.offered.pop(attempt.culprit, None)
         entry.failures, entry.failure = entry.failures + 1, attempt.failure

@@ -27,7 +27,7 @@ from allocator.state.ledger import Ledger
 from gpuslice.core.errors import counted
 from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.objects import Pod
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError
 
@@ -104,11 +104,9 @@ class GangScheduler:
         lacking = nodes_lacking_devices(pod["spec"], nodes, self._ledger)
         if not (usable := [node for node in nodes if node not in lacking] if lacking else nodes):
             return None
-        # kube-scheduler asks about a nominated node by itself first, and about the others if we refuse that.
-        is_partial_list = nodes == [mapping(pod, "status").get("nominatedNodeName")]
         # 2. Plan the gang, unless it is booked.
         if entry.attempt is None:
-            self._consider(entry, uid, None if is_partial_list and uid in entry.offered else frozenset(usable))
+            self._consider(entry, uid, frozenset(usable))
         entry.told.pop(uid, None)
         if entry.wait is None:
             return None
@@ -118,8 +116,7 @@ class GangScheduler:
             if feasible := await attempt.filter(pod, usable, has_preferences(pod["spec"], usable)):
                 metrics.FILTERED.labels("fits").inc()
                 return FilterResult(feasible)
-            if not is_partial_list:
-                attempt.abort(f"kube-scheduler passed {member.pod.name} only for nodes without GPU room", uid)
+            attempt.abort(f"kube-scheduler passed {member.pod.name} only for nodes without GPU room", uid)
         # 4. Refuse any other.
         _, headline, detail = entry.wait or for_turn(gang)
         entry.told[uid] = headline
@@ -214,9 +211,9 @@ class GangScheduler:
         if outdated:
             self._spawn(self._wake(entry, outdated))
 
-    def _consider(self, entry: Entry, uid: str, offered: frozenset[str] | None) -> None:
+    def _consider(self, entry: Entry, uid: str, offered: frozenset[str]) -> None:
         now = time.monotonic()
-        if offered is not None and entry.offered.get(uid) != offered:
+        if entry.offered.get(uid) != offered:
             entry.offered[uid], entry.due = shared_set(offered), 0.0
         if (self._queue.is_due(entry, now) or entry.unwakeable) and now >= entry.rest_until:
             self._queue.decide(entry, in_filter=True)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from gpuslice.core import names
-from gpuslice.core.gang import COSCHEDULING_GROUP
+from gpuslice.core.gang import COSCHEDULING_GROUP, VOLCANO_GROUP
 from gpuslice.kube.errors import KubeError
 from gpuslice.kube.paths import pod_path
+from tests.allocator.gangs.test_groups import Volcano, pod_group
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults.webhook import mutating_webhook, rules
 
@@ -204,6 +205,17 @@ def test_a_job_runs_to_its_last_short_wave(cluster):
     wait_whole(cluster, "a", 5)
 
 
-def test_pods_whose_group_cannot_be_read_are_placed_alone(cluster):
-    cluster.create(gpu_pod("p", CARD, labels={COSCHEDULING_GROUP: "nowhere"}))
-    cluster.wait_placed("p")
+def test_a_pod_group_gives_the_size_and_pods_without_one_are_placed_alone(cluster):
+    cluster.create(gpu_pod("alone", CARD, labels={COSCHEDULING_GROUP: "nowhere"}))
+    cluster.wait_placed("alone")
+    volcano = Volcano(cluster.api)
+    volcano.install()
+    try:
+        grouped = {"annotations": {VOLCANO_GROUP: "train"}, "labels": {"job": "a"}}
+        group = cluster.create(pod_group(4))
+        cluster.create_all(gpu_pod(f"a-{index}", CARD, **grouped) for index in range(3))
+        cluster.wait_unschedulable("a-0", saying="is missing 1 of its 4 members")
+        cluster.api.patch(cluster.api.path_of(group), {"spec": {"minMember": 3}})
+        wait_whole(cluster, "a", 3)
+    finally:
+        volcano.remove()

@@ -338,3 +338,20 @@ async def test_interleaved_gangs_all_run_whole_in_the_end(seed, clock):
             for index in range(sizes[gang]):
                 bench.delete(f"{gang}-{index}")
     assert ran == sizes.keys()
+
+
+async def test_a_gang_stays_partial_while_one_binding_is_in_doubt_and_is_looked_at_again(clock):
+    bench = Bench(node("n", 10, 10, 10))
+    bench.create(*members("a", 3))
+    bench.refused = {"a-1", "a-2"}
+    await bench.place("a")
+    entry = bench.entry("a")
+    bench.ledger.start_binding(bench.ledger.reservations["uid-a-2"])
+    entry.attempt.abort("by chance")
+    bench.refused = set()
+    await bench.place("a")
+    assert bench.decide("a").owed == {"uid-a-2"}
+    bench.ledger.release("uid-a-2")
+    assert bench.queue.is_due(entry, clock.now + 1)
+    await bench.place("a")
+    assert bench.bound() == {"a": 3} and not entry.owed
