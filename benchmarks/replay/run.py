@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Scenario(NamedTuple):
     # Once the pods offered add up to the capacity, each arrival ends random earlier ones, placed or not.
     departures: bool = False
     mixed_cards: bool = False
+    # The pod list is this many equal parts. They arrive one after another, each with as much demand.
+    phases: int = 1
 
 
 SCENARIOS = {
@@ -50,7 +53,9 @@ def replay(
     arrived = allocated = present = 0
     records = defaultdict(list)
 
-    for number, pod in enumerate(arrivals(pods, whole * scenario.demand / 100, chance)):
+    length, limit = len(pods) // scenario.phases, whole * scenario.demand / 100 / scenario.phases
+    phases = [arrivals(pods[n * length : (n + 1) * length], limit, chance) for n in range(scenario.phases)]
+    for number, pod in enumerate(chain(*phases)):
         while scenario.departures and offered and present + pod.demand > whole:
             earlier, leaver, held = offered.pop(chance.randrange(len(offered)))
             present -= leaver.demand
