@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from allocator.policy.appetite import ALIKE, Appetite, appetite_of
 from allocator.policy.stranding import CORE_STEPS, MEMORY_STEPS, Stranding, nothing_stranded, solve
-from allocator.policy.table import Floats, Ints, Kind, bounded
+from allocator.policy.table import Flags, Floats, Ints, Kind, bounded
 from allocator.state.demand import Demand
 from gpuslice.core.pods import Phase
 from gpuslice.core.request.model import Share
@@ -18,6 +19,7 @@ _SHARES_PER_TURN = 256
 # At this price a kind of card is already the last resort. A higher one would drown the other costs.
 _HIGHEST_PRICE = 10.0
 _WIDE_PODS_KEPT = 12
+_Amounts: TypeAlias = Floats | Ints
 
 
 class Shape(NamedTuple):
@@ -50,6 +52,7 @@ class WidePod(NamedTuple):
     memory_bytes: int
     # The pod's GPU MiB, times the fraction of all demand that comes from pods like it.
     worth: float
+    memory_mib: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,10 @@ class Forecast:
     wide_pods: Floats | None = None
     # The fraction of all demand that is for partial shares of several cards.
     split_demand: float = 0.0
+    cpu: Appetite = ALIKE
+    host_memory: Appetite = ALIKE
+    # By kind of card and by wide pod: whether the pod can use the kind.
+    wide_kinds: Flags | None = None
 
     @classmethod
     def of(cls, kinds: Sequence[Stranding], prices: Sequence[float], cpu: float = 0, memory: float = 0) -> "Forecast":
@@ -86,22 +93,45 @@ class Forecast:
 
     def starved(self, free_mib: Floats, free_cpu_milli: Floats, free_memory_bytes: Floats) -> Floats:
         """Estimate the GPU MiB on each node that will stay unused for lack of CPU or host memory."""
-        fed = free_mib
+        filled, some_mib = np.ones(free_mib.shape), np.maximum(1, free_mib)
         if self.cpu_milli_per_mib:
-            fed = np.minimum(fed, free_cpu_milli / self.cpu_milli_per_mib)
+            filled = self.cpu.filled_by(free_cpu_milli / (some_mib * self.cpu_milli_per_mib))
         if self.memory_bytes_per_mib:
-            fed = np.minimum(fed, free_memory_bytes / self.memory_bytes_per_mib)
-        return free_mib - np.maximum(fed, 0)
+            ratio = free_memory_bytes / (some_mib * self.memory_bytes_per_mib)
+            filled = np.minimum(filled, self.host_memory.filled_by(ratio))
+        return free_mib * (1 - filled)
 
-    def open_to_wide_pods(self, idle_cards: Floats, free_cpu_milli: Floats, free_memory_bytes: Floats) -> Floats | int:
-        """Estimate the MiB on each node that multi-card pods could fill, weighted by how common they are."""
+    def shut_out(self, free_cpu_milli: Floats, free_memory_bytes: Floats) -> Floats:
+        """Estimate the fraction of demand for which each node lacks the CPU or host memory to give even one card."""
+        return 1 - np.minimum(self.cpu.fitting(free_cpu_milli), self.host_memory.fitting(free_memory_bytes))
+
+    def wide_places(
+        self, idle_cards: _Amounts, free_cpu_milli: _Amounts, free_memory_bytes: _Amounts, kind: Ints | None
+    ) -> Floats:
+        """Count how many of each wide pod each node could take, along a new last axis."""
+        if self.wide_pods is None:
+            return np.zeros((*idle_cards.shape, 0))
+        cards, cpu, memory, *_ = self.wide_pods
+        on_host = np.minimum(free_cpu_milli[..., None] / cpu, free_memory_bytes[..., None] / memory)
+        places: Floats = np.floor(np.maximum(0, np.minimum(idle_cards[..., None] / cards, on_host)))
+        if kind is not None and self.wide_kinds is not None:
+            places *= self.wide_kinds.take(kind, axis=0, mode="clip")
+        return places
+
+    def open_to_wide_pods(
+        self,
+        idle_cards: Floats,
+        free_cpu_milli: Floats,
+        free_memory_bytes: Floats,
+        kind: Ints | None = None,
+        prices: Sequence[float] = (),
+    ) -> Floats | int:
+        """Value each node's places for multi-card pods at these prices, or else at the pods' worth."""
         if self.wide_pods is None:
             return 0
-        cards, cpu, memory, worth = self.wide_pods
-        on_host = np.minimum(free_cpu_milli[..., None] / cpu, free_memory_bytes[..., None] / memory)
-        fitting = np.floor(np.maximum(0, np.minimum(idle_cards[..., None] / cards, on_host)))
+        places = self.wide_places(idle_cards, free_cpu_milli, free_memory_bytes, kind)
         # Not a matrix product: its rounding depends on the batch, and equal rooms must tie.
-        total: Floats = (fitting * worth).sum(axis=-1)
+        total: Floats = (places * (prices or self.wide_pods[WidePod._fields.index("worth")])).sum(axis=-1)
         return total
 
 
@@ -122,7 +152,7 @@ def learn(pods: Sequence[Shape], kinds: Sequence[Kind], cards: Mapping[Kind, int
     pressure = dict.fromkeys(kinds, 0.0)
     typical_mib: Counter[tuple[Share, CardSelector]] = Counter()
     for number, ((share, models), count) in enumerate(wanted.items(), 1):
-        usable = [(m, size) for m, size in present if share.memory_on(size) <= size and models.accepts_model(m)]
+        usable = [kind for kind in present if _can_use(kind, share, models)]
         supply = sum(present[kind] for kind in usable)
         for kind in usable:
             memory = share.memory_on(kind[1])
@@ -146,21 +176,44 @@ def learn(pods: Sequence[Shape], kinds: Sequence[Kind], cards: Mapping[Kind, int
         strandings.append(solved[problem])
     mean_pressure = demand_mib / sum(present.values())
     prices = [min(_HIGHEST_PRICE, pressure[kind] / mean_pressure) if kind in present else 1.0 for kind in kinds]
-    cpu, host_memory = sum(pod.cpu_milli for pod in pods), sum(pod.memory_bytes for pod in pods)
-    forecast = Forecast.of(strandings, prices, cpu / demand_mib, host_memory / demand_mib)
-    if not (wide := _wide_pods(pods, typical_mib, demand_mib)):
-        return forecast
+    pod_mib: dict[Shape, int] = {}
+    counts: Counter[Shape] = Counter()
+    for number, pod in enumerate(pods, 1):
+        if memory := sum(share.cards * typical_mib[share, pod.models] for share in pod.shares):
+            pod_mib[pod] = memory
+            counts[pod] += 1
+        if not number % _SHARES_PER_TURN:
+            yield
+    rows = ((n * pod.cpu_milli, n * pod.memory_bytes, n * pod.cards, n * pod_mib[pod]) for pod, n in counts.items())
+    cpu, host_memory, on_cards, gpu_mib = zip(*rows, strict=True)
     split = (each for each in typical_mib if each[0].cards > 1 and not each[0].exclusive)
-    split_mib = sum(wanted[each] * typical_mib[each] for each in split)
-    return replace(forecast, wide_pods=np.array(wide, np.float64).T, split_demand=split_mib / demand_mib)
+    forecast = replace(
+        Forecast.of(strandings, prices, sum(cpu) / demand_mib, sum(host_memory) / demand_mib),
+        cpu=appetite_of(cpu, on_cards, gpu_mib),
+        host_memory=appetite_of(host_memory, on_cards, gpu_mib),
+        split_demand=sum(wanted[each] * typical_mib[each] for each in split) / demand_mib,
+    )
+    if not (wide := _wide_pods(counts, pod_mib, demand_mib)):
+        return forecast
+    accepts = [
+        [kind not in present or all(_can_use(kind, share, pod.models) for share in set(pod.shares)) for pod in wide]
+        for kind in kinds
+    ]
+    wide_kinds = np.array([*accepts, [True] * len(wide)])
+    return replace(forecast, wide_pods=np.array(list(wide.values()), np.float64).T, wide_kinds=wide_kinds)
 
 
-def _wide_pods(
-    pods: Sequence[Shape], typical_mib: Counter[tuple[Share, CardSelector]], demand_mib: int
-) -> list[WidePod]:
-    wide = []
-    for pod, count in Counter(pod for pod in pods if pod.cards > 1).items():
-        memory = sum(share.cards * typical_mib[share, pod.models] for share in pod.shares)
-        worth = memory * count * memory / demand_mib
-        wide.append(WidePod(pod.cards, max(1, pod.cpu_milli), max(1, pod.memory_bytes), worth))
-    return sorted(wide, key=lambda pod: pod.worth, reverse=True)[:_WIDE_PODS_KEPT]
+def _can_use(kind: Kind, share: Share, models: CardSelector) -> bool:
+    model, size = kind
+    return share.memory_on(size) <= size and models.accepts_model(model)
+
+
+def _wide_pods(counts: Counter[Shape], pod_mib: Mapping[Shape, int], demand_mib: int) -> dict[Shape, WidePod]:
+    """The multi-card pods that are worth most. They share the worth of those that are left out."""
+    worth = Counter({pod: count * pod_mib[pod] ** 2 for pod, count in counts.items() if pod.cards > 1})
+    kept = dict(worth.most_common(_WIDE_PODS_KEPT))
+    scale = worth.total() / max(1, sum(kept.values())) / demand_mib
+    return {
+        pod: WidePod(pod.cards, max(1, pod.cpu_milli), max(1, pod.memory_bytes), scale * value, pod_mib[pod])
+        for pod, value in kept.items()
+    }

@@ -12,20 +12,22 @@ from allocator.state.room import CardRoom
 from gpuslice.core.request.model import Share
 
 # Stranded GPU memory weighs 1. GPU memory on a node short of CPU weighs less, as a lighter pod may still use it.
-_STARVED = 0.15
-# Overstates free CPU and host memory: a node that is a little short still fills up with lighter pods.
-_STRETCH = 1.1
-# The weight of spoiling a node for multi-card pods, which have few nodes to choose from.
-_WIDE = 0.01
+_STARVED = 0.3
+# Added for the pods that the node cannot take at all. It keeps the last CPU on a node that has GPU memory left.
+_SHUT_OUT = 0.15
 # The weight of using a model or size of card that other pods depend on.
 _SCARCE = 0.3
 # These two settle near-ties: the tightest card, then the fullest node.
 _LEFT_ON_CARD = 0.01
-_LEFT_ON_NODE = 0.0005
+_LEFT_ON_NODE = 0.0003
 # A multi-card share needs several roomy cards on one node. The forecast is per card, so pack tighter to leave them.
 _LEFT_ON_CARD_FOR_SPLIT = 0.5
 # Opening an idle card costs this many cards, divided by the number that are idle.
 _IDLE = 2.0
+# Added to _LEFT_ON_NODE, divided likewise. With few idle cards, they are kept together for wide pods not yet seen.
+_LEFT_ON_NODE_WHEN_FEW = 0.15
+# It grows no further below this many, or it would outweigh the stranding in every cluster that is nearly full.
+_FEW = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class Pack:
     forecast: Forecast
     # About how many cards are idle. The last few are kept for pods that need a whole card.
     idle_cards: int
+    # The cost of spoiling one place for each of the forecast's wide pods.
+    wide_prices: tuple[float, ...] = ()
 
     def rank_card(self, card: CardRoom, share: Share) -> float:
         left = card.free_mib - share.memory_on(card.size_mib)
@@ -48,7 +52,7 @@ class Pack:
         return costs
 
     def node_costs(self, rooms: Rooms, demand: Demand, taken: Taken) -> Floats:
-        hosts = rooms.hosts
+        forecast, hosts = self.forecast, rooms.hosts
         before = np.array([hosts.free_mib, hosts.idle_cards, hosts.free_cpu_milli, hosts.free_memory_bytes], np.float64)
         both = np.array([before, before]).swapaxes(0, 1)
         free_mib, idle_cards, cpu, memory = both
@@ -56,7 +60,9 @@ class Pack:
         idle_cards[1] -= taken.idle_cards
         cpu[1] -= bounded(demand.cpu_milli)
         memory[1] -= bounded(demand.memory_bytes)
-        loss = _STARVED * self.forecast.starved(free_mib, _STRETCH * cpu, _STRETCH * memory)
-        loss -= _WIDE * self.forecast.open_to_wide_pods(idle_cards, cpu, memory)
-        costs: Floats = taken.card_costs + (loss[1] - loss[0]) + _LEFT_ON_NODE * free_mib[1]
+        loss = _STARVED * forecast.starved(free_mib, cpu, memory)
+        loss += _SHUT_OUT * free_mib * forecast.shut_out(cpu, memory)
+        loss -= forecast.open_to_wide_pods(idle_cards, cpu, memory, hosts.kind, self.wide_prices)
+        tightness = _LEFT_ON_NODE + _LEFT_ON_NODE_WHEN_FEW / max(_FEW, self.idle_cards)
+        costs: Floats = taken.card_costs + (loss[1] - loss[0]) + tightness * free_mib[1]
         return costs

@@ -53,6 +53,8 @@ class Hosts(NamedTuple):
     wiring: Ints
     busy: Ints
     idle_cards: Ints
+    # The first card's.
+    kind: Ints = np.zeros((), np.int64)
 
 
 class Rooms(NamedTuple):
@@ -162,6 +164,7 @@ class RoomTable:
             "wiring": self._wiring_number(wiring_of(room.cards)),
             "busy": room.busy,
             "idle_cards": idle_cards if is_open or room.busy else 0,
+            "kind": cells[0],
         }
         self._hosts[row] = [host[name] for name in Hosts._fields]
         for column in self.resources.values():

@@ -9,6 +9,7 @@ import numpy as np
 from allocator.policy.interface import Policy
 from allocator.policy.learner import Learner
 from allocator.policy.pack import Pack
+from allocator.policy.scarcity import Scarcity
 from allocator.policy.score_cache import STEPS_PER_DECISION, ScoreCache
 from allocator.policy.spread import Spread
 from allocator.policy.table import Floats, Ints, RoomTable
@@ -40,6 +41,7 @@ class Placer:
         self._ledger = ledger
         self._table = RoomTable()
         self.learner = Learner(ledger, self._table)
+        self._scarcity = Scarcity(ledger, self._table)
         self._scores: OrderedDict[tuple[Demand, Pack], ScoreCache] = OrderedDict()
         for pod in ledger.bound.values():
             self.learner.observe(pod)
@@ -77,7 +79,8 @@ class Placer:
         rows = table.rows_of(self._rooms(demand, nodes, instead), len(nodes))
         # Rounded down to a power of two, so that scores outlast most placements.
         idle_cards = 1 << max(0, int(table.hosts.idle_cards.take(rows).sum()).bit_length() - 1)
-        scores = self._scores_for(demand, Pack(self.learner.forecast, idle_cards))
+        forecast = self.learner.forecast
+        scores = self._scores_for(demand, Pack(forecast, idle_cards, self._scarcity.prices(forecast)))
         costs, skipped = scores.costs(rows)
         if skipped and not np.isfinite(costs).any():
             raise Unfinished

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from allocator.state.demand import Demand
 from gpuslice.core import names
 from gpuslice.core.inventory import Card
 from tests.allocator.policy.placing import Placing
@@ -106,3 +107,60 @@ def test_shares_of_several_cards_make_the_forecast_lean_on_tight_packing():
 
     assert split_demand({MEMORY: 8000, COUNT: 2}) == 1
     assert split_demand({MEMORY: 8000}) == split_demand({PERCENT: 100, COUNT: 2}) == 0
+
+
+def test_the_last_places_for_a_wide_pod_are_defended_and_plentiful_ones_are_not():
+    def chosen(intact_nodes):
+        intact = (node(f"intact{n}", *[16000] * 8) for n in range(intact_nodes))
+        placing = Placing(*intact, node("spoiled", *[16000] * 8, allocatable={"cpu": "24"}))
+        placing.teach({COUNT: 8, CORES: 100, "cpu": "32"}, *[{**WHOLE, "cpu": "4"}] * 8, rounds=10)
+        return placing.place({**WHOLE, "cpu": "12"})[0]
+
+    # On the spoiled node it leaves seven cards with CPU for three.
+    assert chosen(2).startswith("spoiled")
+    assert chosen(60).startswith("intact")
+
+
+def test_a_place_gets_dearer_as_the_others_fill_and_cheaper_as_they_empty():
+    placing = Placing(*(node(f"n{n}", *[16000] * 4) for n in range(30)))
+    placing.teach({COUNT: 4, CORES: 100}, *[WHOLE] * 4, rounds=20)
+
+    def cost():
+        return placing.placer.best(placing.demand(WHOLE), ["n0"]).cost
+
+    plentiful = cost()
+    for n in range(1, 30):
+        placing.ledger.observe_pod(tenant(f"t{n}", f"n{n}-0", 1000))
+    assert cost() > plentiful + 8000
+    for n in range(1, 30):
+        placing.ledger.forget_pod(f"uid-t{n}")
+    assert cost() < plentiful + 1000
+
+
+def test_no_node_is_kept_for_a_wide_pod_that_refuses_its_model():
+    def of_model(name, model):
+        return node(name, *(Card(f"{name}-{n}", n, model, 16000) for n in range(4)))
+
+    placing = Placing(of_model("a", "A100"), of_model("b", "L4"))
+    placing.teach({COUNT: 4, CORES: 100}, rounds=20, annotations={names.USE_MODELS: "A100"})
+    before = {each.node: each.cost for each in placing.placer.fitting(placing.demand(1000), ["a", "b"])}
+    # Once both nodes are spoiled, only `a` has lost a place.
+    for name in "ab":
+        placing.ledger.observe_pod(tenant(name, f"{name}-0", 16000))
+    after = {each.node: each.cost for each in placing.placer.fitting(placing.demand(1000), ["a", "b"])}
+    assert (before["a"] - after["a"]) - (before["b"] - after["b"]) > 8000
+
+
+def test_a_node_keeps_enough_cpu_for_its_last_card():
+    placing = Placing(node("a", 16000, allocatable={"cpu": "8"}), node("b", 16000, 16000, allocatable={"cpu": "12"}))
+    placing.teach({**WHOLE, "cpu": "8"})
+    # On `a`, half a CPU less loses the only card. `b` has CPU for one of its cards either way.
+    assert placing.placer.best(Demand(None, cpu_milli=500), ["a", "b"]).node == "b"
+
+
+def test_cpu_is_taken_where_light_pods_can_still_fill_the_cards():
+    placing = Placing(*(node(name, *[16000] * 8, allocatable={"cpu": cpu}) for name, cpu in (("a", "20"), ("b", "50"))))
+    placing.teach({**WHOLE, "cpu": "2"}, {**WHOLE, "cpu": "14"})
+    # Both are short of the mean, 8 for each card. The light pods need 16 in all, which `a` would no longer have.
+    a, b = placing.placer.fitting(Demand(None, cpu_milli=6000), ["a", "b"])
+    assert a.cost > b.cost + 1000

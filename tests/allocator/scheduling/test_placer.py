@@ -73,7 +73,7 @@ def test_it_offers_exactly_the_nodes_that_fit_and_overbooks_nothing(seed):
     nodes = [*sorted(ledger.rooms), "unknown"]
     demands = [random_demand(chance) for _ in range(40)]
     offers = 0
-    for _ in range(160):
+    for _ in range(200):
         demand = chance.choice(demands)
         rooms, offered = placer.rooms_seen_by(demand, nodes), placer.fitting(demand, nodes)
         assert [each.node for each in offered] == [name for name in nodes if fits(demand, rooms[name])]
