@@ -18,13 +18,18 @@ _SETTLED_PERCENT = 150
 
 
 def measure(
-    nodes: Sequence[Node], pods: Sequence[Pod], seeds: Sequence[int], scenarios: Sequence[str], rules: Sequence[str]
+    nodes: Sequence[Node],
+    pods: Sequence[Pod],
+    seeds: Sequence[int],
+    scenarios: Sequence[str],
+    rules: Sequence[str],
+    phases: int = 1,
 ) -> tuple[Json, dict[str, dict[int, float]]]:
     """The figures, and for the published method each rule's mean curve."""
     figures: Json = {name: {} for name in scenarios}
     mean_curves = {}
     for name in scenarios:
-        scenario = SCENARIOS[name]
+        scenario = SCENARIOS[name]._replace(phases=phases)
         for rule in rules:
             if rule == "fgd" and scenario.mixed_cards:
                 continue

@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from benchmarks.held_out import compare
 from benchmarks.placement import measure
 from benchmarks.replay import run
 from benchmarks.replay.baselines import BestFit, FragmentationGradientDescent
 from benchmarks.replay.cluster import BrokenRule, Cluster, Place
+from benchmarks.replay.generated import FAMILIES, Family, generate
 from benchmarks.replay.trace import Node, Pod, arrivals, read_nodes, read_pods
 from gpuslice.core.errors import GpusliceError
 
@@ -73,3 +75,27 @@ def test_a_bad_list_is_named(tmp_path, read, text, message):
     (tmp_path / "list.csv").write_text(text)
     with pytest.raises(GpusliceError, match=message):
         read(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_seed_decides_a_generated_workload_and_each_pod_fits_some_machine(name):
+    family = FAMILIES[name]
+    nodes, pods = generate(family, 30, 1)
+    assert (nodes, pods) == generate(family, 30, 1) != generate(family, 30, 2)
+    assert all(Cluster(family.machines).feasible(pod).any() for pod in set(pods))
+
+
+def test_phases_arrive_one_after_another():
+    nodes, scenario = [Node(1000, 1000, 1, "A")] * 10, run.Scenario(demand=200, phases=2)
+    whole, wasteful = Pod(1, 1, 1, 1000), Pod(1, 1, 1, 625)
+    assert run.replay(nodes, [whole, wasteful], "bestFit", scenario, 1)[200] == 100
+    assert run.replay(nodes, [wasteful, whole], "bestFit", scenario, 1)[200] == 62.5
+
+
+def test_every_rule_is_compared_in_every_scenario_of_a_generated_family():
+    def halves(_chance):
+        return Pod(1, 1, 1, 500)
+
+    figures = compare(Family((Node(1000, 1000, 2, "A"),), ({halves: 1},)), 5, range(1))
+    level = {"pack": 100, "fgd": 100, "bestFit": 100, "packLessFgd": [0]}
+    assert figures == dict.fromkeys(("published", "asDeployed", "departures"), level)
