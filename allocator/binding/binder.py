@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -43,6 +43,8 @@ class Binder:
         self._ledger = ledger
         self._leadership = leadership
         self._prebind = courier
+        # Called when a Binding that was in doubt is known not to have landed, before any pod can take its room.
+        self.on_voided: list[Callable[[PodInfo], None]] = []
 
     async def bind(
         self,
@@ -133,6 +135,8 @@ class Binder:
             self._ledger.mark_sent(reservation, time.monotonic() + _UNSEEN_SECONDS)
         elif self._ledger.holds(reservation):
             self._ledger.release(info.uid)
+            for listener in self.on_voided:
+                listener(info)
 
 
 def _record(booking: Reservation, tie: GangTie | None = None) -> dict[str, str]:

@@ -141,11 +141,21 @@ class Attempt:
             booking = self._ledger.reservations[uid]
             await self._binder.bind(pod, booking, self.term, tie=self._tie(uid), pace=self._pace)
         except GpusliceError as error:
-            self._recover(uid, node, f"the Binding of {name} failed: {error}")
+            self.recover(uid, node, f"the Binding of {name} failed: {error}")
             raise
         metrics.PLACED.inc()
         log.info("placed a pod", extra={"pod": booking.pod.key, "node": node, "cards": booking.pod.grants})
         self.mark_bound(uid)
+
+    def recover(self, uid: str, node: str, failure: str) -> None:
+        """After a failed Binding: keeps the member's room for its next try, unless no other Binding can have landed."""
+        ledger = self._ledger
+        sending = (other for other in self.unbound if other in ledger.reservations and not ledger.is_unsent(other))
+        state = ledger.gangs.of(uid)
+        if len(self.unbound) == len(self.members) and not any(sending) and not (state and state.holds_cards):
+            self.abort(failure, uid)
+        elif not self.has_ended and state and uid in state.waiting and uid not in ledger.reservations:
+            self._replan([self.unbound[uid]._replace(nodes=frozenset([node]))])
 
     def mark_bound(self, uid: str) -> None:
         if not self.committed and uid in self.unbound:
@@ -215,16 +225,6 @@ class Attempt:
         elif any(has_lost_quota(ledger.reservations[uid], ledger) for uid in uids):
             self.abort("the namespace's quota changed while the members gathered")
         return not self.has_ended
-
-    def _recover(self, uid: str, node: str, failure: str) -> None:
-        """After a failed Binding: keeps the member's room for its next try, unless no other Binding can have landed."""
-        ledger = self._ledger
-        sending = (other for other in self.unbound if other in ledger.reservations and not ledger.is_unsent(other))
-        state = ledger.gangs.of(uid)
-        if len(self.unbound) == len(self.members) and not any(sending) and not (state and state.holds_cards):
-            self.abort(failure, uid)
-        elif not self.has_ended and state and uid in state.waiting and uid not in ledger.reservations:
-            self._replan([self.unbound[uid]._replace(nodes=frozenset([node]))])
 
     async def _await_choice(self) -> None:
         """Waits to hear which node kube-scheduler chose for the last one, or it could give the next the same room."""

@@ -142,6 +142,12 @@ class GangQueue:
             if entry.attempt:
                 entry.attempt.abort("this replica no longer leads")
 
+    def keep_room(self, pod: PodInfo) -> None:
+        """Books a member again whose Binding was lost, or another pod could leave its gang partial."""
+        entry = self.entries.get(pod.gang) if pod.gang else None
+        if entry and entry.attempt and pod.uid in entry.attempt.unbound:
+            entry.attempt.recover(pod.uid, pod.node, f"the Binding of {pod.name} was lost")
+
     def is_due(self, entry: Entry, now: float) -> bool:
         needs_room = entry.wait is not None and entry.wait.cause in (Cause.ROOM, Cause.QUOTA, Cause.REFUSED)
         return entry.attempt is None and (entry.due <= now or (needs_room and entry.freed != self._freed))

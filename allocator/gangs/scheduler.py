@@ -74,6 +74,7 @@ class GangScheduler:
             on_start=self._wake_members,
             on_abort=self._report,
         )
+        binder.on_voided.append(self._queue.keep_room)
         self._steady = SteadyReasons()
         self._tasks: asyncio.TaskGroup | None = None
         # When kube-scheduler last asked about any pod, and until when filter has used up its ration of waiting.

@@ -16,7 +16,7 @@ class FaultyLink:
         self._plane = plane
         self.port = free_port()
         self.url = f"https://{LOOPBACK}:{self.port}"
-        self._pod_watches = set()
+        self._pod_watches, self._senders = set(), []
         self.mend()
 
     def mend(self):
@@ -56,6 +56,15 @@ class FaultyLink:
 
         return self._plane.background.call(deliver())
 
+    def cut_parked(self):
+        """Ends the wait of those that sent the parked Bindings."""
+
+        async def cut():
+            while self._senders:
+                self._senders.pop().abort()
+
+        self._plane.background.call(cut())
+
     def expire_watch(self):
         """Cuts the pod watches, and makes the next one ask for a version that the server has forgotten."""
 
@@ -92,6 +101,7 @@ class FaultyLink:
         elif is_binding and self.bindings_to_park:
             self.bindings_to_park -= 1
             self.parked.append((request.path, headers, body))
+            self._senders.append(transport)
             await asyncio.sleep(self.seconds_before_cut)
             transport.abort()
             return response

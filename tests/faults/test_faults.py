@@ -121,6 +121,19 @@ def test_bindings_lose_their_replies_or_arrive_late(begin):
         storm.finish()
 
 
+def test_a_gang_keeps_the_room_of_its_lost_bindings_from_pods_that_outrank_it(begin):
+    cluster, link = begin()
+    with Storm(cluster, SEED) as storm:
+        bind_half_of_a_gang(cluster, link)
+        wait_for(lambda: len(cluster.placed()) == 4, "the rivals to take the two spare cards")
+        # The second tries are lost too.
+        link.prefix, link.bindings_to_park, link.seconds_before_cut = "train", 2, 0
+        link.cut_parked()
+        storm.settle()
+        assert placed_names(cluster) > {f"train-{n}" for n in range(4)}
+        assert set(link.deliver_parked().values()) == {409}
+
+
 def test_the_watch_goes_blind_and_expires(begin):
     cluster, link = begin()
     with Storm(cluster, SEED) as storm:
