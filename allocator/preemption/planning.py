@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from allocator.preemption.members import gang_of, whole
 from allocator.preemption.trial import Change, Trial
 from allocator.preemption.victims import STUCK_SECONDS, Budget, Candidate, Plan
 from allocator.scheduling.placer import Placer
@@ -53,6 +54,14 @@ def companions(spec: Json, namespace: str | None) -> list[Budget]:
         for term in terms
         for each in ([None] if "namespaceSelector" in term else sequence(term, "namespaces") or [namespace])
     ]
+
+
+def with_whole_gangs(proposed: Plan | None, pod: PodInfo, ledger: Ledger, budgets: Sequence[Budget]) -> Plan | None:
+    """What becomes of kube-scheduler's own choice of victims: each gang is completed, or it is vetoed."""
+    if proposed is None or not (members := [victim for victim in proposed.victims if gang_of(victim, ledger)]):
+        return proposed
+    allowed = ledger.settings.preemption and Trial(ledger, pod, budgets).can_evict(members)
+    return proposed._replace(victims=tuple(whole(proposed.victims, ledger))) if allowed else None
 
 
 def plans(

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Sequence
 
-from allocator.preemption.planning import may_preempt, plans
+from allocator.preemption.planning import may_preempt, plans, with_whole_gangs
 from allocator.preemption.victims import Budget, Plan
 from allocator.query.host import has_host_room
 from allocator.scheduling.placer import Placer
@@ -27,7 +27,8 @@ def likely_plan(
 
     # 1. kube-scheduler proposes victims where other resources are short. If a card then fits, they go at once.
     short = [node for node in nodes if node not in roomy][:_NODES_TRIED]
-    proposals = _found_in_time(_evict_as_kube_scheduler(pod, node, trial) for node in short)
+    proposed = (_evict_as_kube_scheduler(pod, node, trial) for node in short)
+    proposals = _found_in_time(with_whole_gangs(plan, pod, ledger, budgets) for plan in proposed)
     if accepted := [plan for plan in proposals if fits(within_quota, trial.room(plan.node))]:
         return min(accepted, key=lambda plan: (plan.harm[:2], plan.node))
 
@@ -43,7 +44,7 @@ def likely_plan(
     # 3. kube-scheduler then evicts for what is still missing.
     trial = snapshot.fork()
     trial.remove_pods(first.node, (*first.victims, *first.leaving))
-    rest = _evict_as_kube_scheduler(pod, first.node, trial)
+    rest = with_whole_gangs(_evict_as_kube_scheduler(pod, first.node, trial), pod, ledger, budgets)
     return first._replace(victims=first.victims + rest.victims) if rest else first
 
 

@@ -26,7 +26,7 @@ def explain_preemption(
         return f"It may preempt {whom}, if disruption budgets allow; you may not list those.", []
     if allowed := preview(ledger, Placer(ledger), pod["spec"], request, 1, {}, budgets=budgets).preemption:
         return f"It may preempt {listed(allowed[1])} on {allowed[0]}.", []
-    evicted = [tenant for tenant in ledger.nodes[node].tenants.values() if tenant.key in victims]
+    evicted = [tenant for tenant in ledger.bound.values() if tenant.key in victims]
     covering = [[budget for budget in budgets if budget.covers(victim)] for victim in evicted]
     exceeded = {budget: count for budget, count in Counter(chain(*covering)).items() if count > budget.allowed}
     overlapping = [budget for several in covering if len(several) > 1 for budget in several]
