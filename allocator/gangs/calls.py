@@ -14,12 +14,11 @@ from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError, NotFound
 from gpuslice.kube.events import Subject, record_event
 from gpuslice.kube.evictions import request_eviction
-from gpuslice.kube.paths import pod_path
+from gpuslice.kube.paths import FINISHED, pod_path
 
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 16
-_FINISHED = {"fieldSelector": "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown"}
 
 
 class GangCalls:
@@ -51,7 +50,7 @@ class GangCalls:
         async with self._listing:
             return [
                 pod
-                async for page in self._kube.pages(pod_path(gang.namespace), _FINISHED)
+                async for page in self._kube.pages(pod_path(gang.namespace), FINISHED)
                 for pod in page["items"]
                 if (membership := membership_of(pod, self._settings)) and membership.gang == gang
             ]

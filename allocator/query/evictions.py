@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from allocator.preemption.planning import may_preempt, plans, with_whole_gangs
+from allocator.gangs.planning import Member
+from allocator.preemption.planning import may_preempt, outranks_any, plans, with_whole_gangs
+from allocator.preemption.search import Evictions, find_evictions
 from allocator.preemption.victims import Budget, Plan
 from allocator.query.host import has_host_room
 from allocator.scheduling.placer import Placer
@@ -15,6 +18,7 @@ from allocator.state.snapshot import Snapshot
 # A preview shares the event loop with real admissions.
 _NODES_TRIED = 100
 _SECONDS = 0.05
+_GANG_SECONDS = 0.2
 
 
 def likely_plan(
@@ -46,6 +50,24 @@ def likely_plan(
     trial.remove_pods(first.node, (*first.victims, *first.leaving))
     rest = with_whole_gangs(_evict_as_kube_scheduler(pod, first.node, trial), pod, ledger, budgets)
     return first._replace(victims=first.victims + rest.victims) if rest else first
+
+
+def likely_victims(
+    members: Sequence[Member], priority: int, ledger: Ledger, placer: Placer, budgets: Sequence[Budget]
+) -> tuple[PodInfo, ...] | None:
+    """Whom a gang of this priority would evict so that all these members fit. None if that takes too long to tell."""
+    if not ledger.settings.preemption or not outranks_any(priority, ledger):
+        return ()
+    # Pods that do not exist yet have no UID to tell them apart.
+    members = [m._replace(pod=replace(m.pod, uid=f"member-{n}", priority=priority)) for n, m in enumerate(members)]
+    search, deadline = find_evictions(members, ledger, placer, budgets), time.process_time() + _GANG_SECONDS
+    try:
+        while time.process_time() < deadline:
+            next(search)
+    except StopIteration as end:
+        evictions: Evictions | None = end.value
+        return evictions.victims if evictions else ()
+    return None
 
 
 def _found_in_time(search: Iterable[Plan | None]) -> list[Plan]:

@@ -1,11 +1,17 @@
 """Whether a gang would be placed now, by the allocator's own planner, with nothing reserved."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
-from allocator.gangs.peers import rules_among
+from allocator.gangs.members import MemberNodes
+from allocator.gangs.needs import left_unbound, need_of
 from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.preemption.budgets import Budget
+from allocator.preemption.planning import companions
+from allocator.query.evictions import likely_victims
 from allocator.query.preview import admitted_demand, after_turnover, scope_in_class, why_unplaced
 from allocator.query.unweighed import not_considered
 from allocator.scheduling.placer import Placer
@@ -17,7 +23,7 @@ from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.predicates import exclusions
 from allocator.state.snapshot import Snapshot
-from gpuslice.core.cluster_view import NO_TURNOVER, Turnover
+from gpuslice.core.cluster_view import NO_TURNOVER, PREEMPTION, Turnover
 from gpuslice.core.gang import Gang
 from gpuslice.core.gang_preview import GangPreview
 from gpuslice.core.quota import OverQuota
@@ -34,7 +40,8 @@ def new_member(
     demand = admitted_demand(spec, request, ledger) if request else Demand(None)
     priority = spec.get("priority", priority_class.get("value", 0))
     priority, scope = priority if isinstance(priority, int) else 0, scope_in_class(spec, priority_class)
-    pod = PodInfo("", gang.namespace, "", "", demand, priority=priority, scope=scope, gang=gang)
+    # It is younger than every member that exists.
+    pod = PodInfo("", gang.namespace, "", "", demand, priority=priority, created=math.inf, scope=scope, gang=gang)
     spec = {**spec, "preemptionPolicy": spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")}
     return Waiting(pod, spec, labels, ours=request is not None)
 
@@ -46,61 +53,67 @@ def preview_gang(
     size: int,
     new: Sequence[Waiting] = (),
     turnover: Turnover = NO_TURNOVER,
+    succeeded: int = 0,
+    budgets: Sequence[Budget] = (),
 ) -> GangPreview:
     """Plans the gang's waiting members with the `new` ones. Those among `turnover.gone` are left out."""
-    # 1. Count the members.
+    # 1. Count the members as they will be once gates are lifted, and those with no GPU are bound.
     state, gone = ledger.gangs.states.get(gang) or GangState(gang), set(turnover.gone)
-    bound = len(running := [pod for pod in state.running if pod.uid not in gone])
-    held_back = [each for each in state.waiting.values() if each.gated or not each.ours]
-    unbound = [each for each in (*state.ready, *new, *held_back) if each.pod.uid not in gone]
-    if any(pod.grants for pod in running):
-        unbound = [each for each in unbound if each.ours and not each.gated]
-        size = min(size, bound + len(unbound))
-        size = size if size > bound + 1 else bound
-    ours, missing = [each for each in unbound if each.ours], max(0, size - bound - len(unbound))
-    others = min(len(unbound) - len(ours), max(0, size - bound))
-    if not ours or (needed := size - bound - others) <= 0:
-        return GangPreview(size, bound, missing, others)
+    running = {pod.uid: pod for pod in state.running if pod.uid not in gone}
+    unbound = {uid: each for uid, each in state.waiting.items() if uid not in gone}
+    unbound |= {f"new-{position}": each for position, each in enumerate(new)}
+    ours = {uid: each._replace(gated=False) if each.gated else each for uid, each in unbound.items() if each.ours}
+    others = {uid: each.pod for uid, each in unbound.items() if not each.ours}
+    need = need_of(GangState(gang, running | others, ours), size, owed=left_unbound(state) - gone, succeeded=succeeded)
+    if not need.ready or not (need.together or need.missing):
+        return GangPreview(len(running), len(running), need.missing, 0)
+    missing, needed = need.missing, need.together or len(need.ready) + need.missing
+    found = GangPreview(len(running) + len(others) + needed, len(running), missing, len(others))
 
     # 2. Plan them, as if their own reservations had not been made.
-    ours += ours[-1:] * missing
-    members, snapshot = _members(ledger, gang, ours), after_turnover(turnover, ledger, ledger.nodes)
+    waiting = need.ready + need.ready[-1:] * missing
+    members, free = _members(ledger, waiting), after_turnover(turnover, ledger, ledger.nodes)
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
-        snapshot.release(reservation.pod)
-    plan, weakest = (
-        plan_gang(members, snapshot, placer, needed),
-        min((m.pod for m in members), key=lambda p: p.priority),
-    )
+        free.release(reservation.pod)
+    plan, weakest = plan_gang(members, free, placer, needed), min((m.pod for m in members), key=lambda p: p.priority)
     if saved := ledger.saved_from(weakest) if plan.fits else []:
-        plan = plan_gang(members, ledger.open_to(weakest, snapshot), placer, needed)
-    specs = {member.kind: (each.spec, member.nodes) for each, member in zip(ours, members, strict=True)}
-    unweighed = (not_considered(spec, ledger, [*map(snapshot.node, nodes)]) for spec, nodes in specs.values())
-    unknown = (*dict.fromkeys(chain(*unweighed)), *["room for its members with no GPU"] * bool(others))
-    unknown += ("scheduling gates",) * any(each.gated for each in unbound)
-    fitting = others + len(plan.placed)
+        plan = plan_gang(members, ledger.open_to(weakest, free), placer, needed)
+    specs = {member.kind: (each.spec, member.nodes) for each, member in zip(waiting, members, strict=True)}
+    unweighed = [*chain(*(not_considered(spec, ledger, [*map(free.node, nodes)]) for spec, nodes in specs.values()))]
+    unweighed += ["room for its members with no GPU"] * bool(others)
+    unweighed += ["scheduling gates"] * any(each.gated for each in unbound.values())
+    found = replace(found, fitting=len(others) + len(plan.placed), not_considered=tuple(dict.fromkeys(unweighed)))
     if plan.stuck is None:
-        nodes = Counter(each.node for each in plan.placed)
-        return GangPreview(size, bound, missing, fitting, nodes, not_considered=unknown)
+        return replace(found, nodes=Counter(each.node for each in plan.placed))
 
-    # 3. Say why it does not fit, and whether it ever could.
+    # 3. Say why it does not fit, and what would change that.
     if saved:
-        return GangPreview(size, bound, missing, fitting, {}, why_kept_out(saved), not_considered=unknown)
+        return replace(found, shortfall=why_kept_out(saved), is_kept_out=True)
     shortfall, over = _why_stuck(ledger, placer, plan.stuck, specs[plan.stuck.kind][0], plan.snapshot)
-    alone = _plan_alone(ledger, placer, gang, members, needed, snapshot)
-    most_ever = None if alone.fits else bound + others + len(alone.placed)
-    return GangPreview(size, bound, missing, fitting, {}, shortfall, over, most_ever, (), unknown)
+    found = replace(found, shortfall=shortfall, over_quota=over)
+    if not (alone := _plan_alone(ledger, placer, gang, members, needed, free)).fits:
+        return replace(found, most_ever=found.size - needed + len(alone.placed))
+
+    # 4. See whom it could evict. Nobody is evicted for quota.
+    if over or any(each.spec.get("preemptionPolicy") == "Never" for each in waiting):
+        return found
+    priority = min(pod.priority for pod in (weakest, *running.values()))
+    beside = [budget for spec, _ in specs.values() for budget in companions(spec, gang.namespace)]
+    victims = likely_victims(members[:needed], priority, ledger, placer, [*budgets, *beside])
+    if victims is None:
+        return replace(found, not_considered=(*found.not_considered, PREEMPTION))
+    return replace(found, victims=tuple(victim.key for victim in victims))
 
 
-def _members(ledger: Ledger, gang: Gang, waiting: Sequence[Waiting]) -> list[Member]:
-    gpu_nodes = [node.info for node in ledger.nodes.values() if node.info.cards]
+def members_awaited(state: GangState, size: int, succeeded: int = 0) -> int:
+    """How many members must still be created, ungated or bound by others before the gang is tried."""
+    return need_of(state, size, owed=left_unbound(state), succeeded=succeeded).missing
+
+
+def _members(ledger: Ledger, waiting: Sequence[Waiting]) -> list[Member]:
+    """Reads each template once, however many pods it stands for."""
     distinct = {id(each): each for each in waiting}
-    rules = rules_among([(each.spec, each.labels) for each in distinct.values()], gang.namespace)
-    allowed: dict[str, frozenset[str]] = {}
-    members = {}
-    for (key, each), own_rules in zip(distinct.items(), rules, strict=True):
-        if (where := str([each.spec.get(name) for name in ("nodeSelector", "affinity", "tolerations")])) not in allowed:
-            allowed[where] = frozenset(name for name, why in exclusions(each.spec, gpu_nodes).items() if not why)
-        members[key] = Member(each.pod, allowed[where], own_rules)
+    members = dict(zip(distinct, MemberNodes(ledger).members([*distinct.values()], {}), strict=True))
     return [members[id(each)] for each in waiting]
 
 

@@ -1,14 +1,19 @@
 """A ledger built once from lists, for commands that look and leave."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from allocator.backends.registry import ConfiguredLedger
+from allocator.gangs.needs import count_succeeded
+from allocator.query.gangs import members_awaited
 from allocator.state.ledger import Ledger
+from gpuslice.core.gang import Gang, membership_of
+from gpuslice.core.group_kinds import GroupKind, group_kinds
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
-from gpuslice.kube.errors import Refused
-from gpuslice.kube.paths import NODES, PODS, RESOURCE_QUOTAS, UNFINISHED
+from gpuslice.kube.errors import NotFound, Refused
+from gpuslice.kube.paths import FINISHED, NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path, pod_path
 
 
 async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]]:
@@ -27,3 +32,41 @@ async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]
         for quota in await kube.list_all(RESOURCE_QUOTAS):
             ledger.observe_quota(quota)
     return ledger, unbound
+
+
+async def load_gang_sizes(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> set[Gang]:
+    """Gives the ledger the sizes that other objects hold for these gangs. Returns those that the user may not read."""
+    unsized = {gang for gang in gangs if ledger.gangs.size(gang) is None}
+    sizes: dict[Gang, int | None] = {}
+    hidden = set()
+    for namespace, convention in {(gang.namespace, gang.convention) for gang in unsized}:
+        for kind in (each for each in group_kinds(ledger.settings) if each.convention is convention):
+            try:
+                sizes = await _sizes_in(kube, kind, namespace) | sizes
+            except Refused:
+                hidden.add((namespace, convention))
+    ledger.gangs.size_elsewhere = lambda gang: sizes.get(gang.group)
+    return {gang for gang in unsized if (gang.namespace, gang.convention) in hidden and gang.group not in sizes}
+
+
+async def _sizes_in(kube: Kube, kind: GroupKind, namespace: str) -> dict[Gang, int | None]:
+    for api_version in (f"{kind.api_group}/{version}" for version in kind.versions):
+        # Discovery comes first, since a list is forbidden even where there is no such kind.
+        with suppress(NotFound):
+            await kube.get(f"/apis/{api_version}")
+            groups = await kube.list_all(object_path(api_version, kind.plural, namespace=namespace))
+            return {Gang(namespace, kind.convention, n): size for g in groups for n, size in kind.sizes(g).items()}
+    return {}
+
+
+async def count_finished(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> dict[Gang, int]:
+    """How many members have done their work, of each gang that lacks some. The ledger has no finished pod."""
+    sized = ((ledger.gangs.states[gang], ledger.gangs.size(gang)) for gang in gangs)
+    short = {state.gang: state for state, size in sized if size and members_awaited(state, size)}
+    finished: dict[Gang, list[Pod]] = {gang: [] for gang in short}
+    for namespace in {gang.namespace for gang in short}:
+        async for page in kube.pages(pod_path(namespace), FINISHED):
+            for pod in page["items"]:
+                if (membership := membership_of(pod, ledger.settings)) and membership.gang in short:
+                    finished[membership.gang].append(pod)
+    return {gang: count_succeeded(state, finished[gang]) for gang, state in short.items()}

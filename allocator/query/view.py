@@ -33,8 +33,6 @@ _ANSWERS_KEPT = 512
 _LARGEST_KEY_BYTES = 4096
 # The bytes of a longer affinity and tolerations, times the nodes. Matching this much takes about 0.2 seconds.
 _MOST_MATCHING = 10_000_000
-# Planning this many members takes about as long.
-_LARGEST_GANG = 1024
 _TOO_LONG = "its node affinity and tolerations, which are too long to match against so many nodes"
 _TOLERATION_ASSUMED = "whether the API server runs ExtendedResourceToleration (the pods need its toleration)"
 # The model, the size and whether it is a MIG instance, of each card of a node that a pod accepts.
@@ -208,9 +206,7 @@ class LedgerView:
 
     def preview_gang(
         self, gang: Gang, size: int, new: Sequence[NewMembers], turnover: Turnover = NO_TURNOVER
-    ) -> GangPreview | None:
-        if size > _LARGEST_GANG:
-            return None
+    ) -> GangPreview:
         members, unweighed = [], []
         for spec, labels, request, pods in new:
             shorter = self._matchable(spec)

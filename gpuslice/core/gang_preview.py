@@ -24,7 +24,8 @@ class NewMembers(NamedTuple):
 class GangPreview:
     """Whether a gang would be placed now. Members that are missing are taken to be like one that is there."""
 
-    # Of a gang that still runs: the bound members, and those that would join them together.
+    # The bound members, and those that must join them together. Less than the stated size if some have done their
+    # work, or if the gang still runs and these only replace members.
     size: int
     bound: int
     # Neither there nor about to be created.
@@ -38,9 +39,16 @@ class GangPreview:
     over_quota: OverQuota | None = None
     # Set if it would not fit even with no other pod on the GPU nodes: how many members would.
     most_ever: int | None = None
+    # It would fit but for room that is saved for a longer wait.
+    is_kept_out: bool = False
     # When it does not fit: the pods (namespace/name) that it could evict, disruption budgets allowing.
     victims: tuple[str, ...] = ()
     not_considered: tuple[str, ...] = ()
+
+    @property
+    def is_forming(self) -> bool:
+        """Whether its unbound members wait for one another. Once a gang is whole, further pods are placed alone."""
+        return self.bound < self.size
 
     @property
     def fits(self) -> bool:

@@ -7,6 +7,7 @@ PODS = "/api/v1/pods"
 RESOURCE_QUOTAS = "/api/v1/resourcequotas"
 # A pod that finishes leaves this selection, and a watch reports that as its removal.
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+FINISHED = {"fieldSelector": "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown"}
 
 
 def object_path(api_version: str, plural: str, name: str = "", namespace: str = "") -> str:

@@ -22,7 +22,8 @@ def manifests():
     for file, text in texts:
         for obj in yaml.safe_load_all(text):
             is_kueues = "kueue.x-k8s.io/" in str(obj.get("apiVersion")) if isinstance(obj, dict) else False
-            if "apiVersion" in obj and obj["kind"] not in WITHOUT_PODS and not is_kueues:
+            is_plain_service = "apiVersion" in obj and (obj["apiVersion"], obj["kind"]) == ("v1", "Service")
+            if "apiVersion" in obj and obj["kind"] not in WITHOUT_PODS and not (is_kueues or is_plain_service):
                 yield pytest.param(obj, id=f"{file.relative_to(ROOT)}:{obj['metadata']['name']}")
 
 

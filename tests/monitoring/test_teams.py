@@ -3,19 +3,14 @@
 Only the driver is a stand-in. The page's commands set the cluster up, and must print what the page shows.
 """
 
-import os
 import re
-import subprocess
-import sys
 import time
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import yaml
 
-from gpuslice.sandbox.waiting import SandboxError
-from tests.cluster import gpu_pod, metric, wait_for
+from tests.cluster import gpu_pod, metric
+from tests.docs.following import eventually, follow_page, patiently
 from tests.docs.pages import DOCS, ROOT, blocks
 from tests.faults.proxy import FaultyLink
 from tests.monitoring.prometheus import DASHBOARD, Prometheus, filled_in, needs_prometheus
@@ -35,47 +30,6 @@ def steady(text):
     return re.sub(r"[█▒░]+|GPU-[-0-9a-f]+|\d+(?=/\d| used)|\b(\d+[hms])+\b", " ", text).split()
 
 
-def patiently(check):
-    """Runs `check` until it passes. On a busy machine a scrape can time out, or a program fall behind."""
-
-    def passes():
-        with suppress(AssertionError, KeyError):
-            check()
-            return True
-
-    try:
-        wait_for(passes, "the check to pass", 60)
-    except SandboxError:
-        check()
-
-
-def eventually(read, expected):
-    def check():
-        assert read() == expected
-
-    patiently(check)
-
-
-def follow_page(cluster):
-    path = os.pathsep.join(map(str, (cluster.plane.binaries.path("kubectl").parent, Path(sys.executable).parent)))
-    env = {**cluster.plane.environment(), "PATH": f"{path}{os.pathsep}{os.environ['PATH']}", "COLUMNS": "80"}
-
-    def run(command):
-        return subprocess.run(
-            ["bash", "-c", f"exec 2>&1; {command}"], cwd=ROOT, env=env, capture_output=True, text=True
-        )
-
-    for step in re.split(r"^\$ ", "".join(blocks(PAGE, "console")), flags=re.M)[1:]:
-        command, _, shown = step.partition("\n")
-        if " apply " in command and "pod/" in shown:
-            # A new namespace takes no pod until it has a service account, and its quota a status.
-            eventually(lambda c=command: run(f"{c} --dry-run=server").returncode, 0)
-        if re.search(" (apply|create) ", command):
-            assert steady(run(command).stdout) == steady(shown), command
-        else:
-            eventually(lambda c=command: steady(run(c).stdout), steady(shown))
-
-
 @pytest.fixture(scope="module")
 def teams(open_cluster):
     settings = yaml.safe_load((ROOT / "examples/teams/settings.yaml").read_text())
@@ -85,7 +39,7 @@ def teams(open_cluster):
         cluster.prometheus = Prometheus(cluster.sandbox, "prometheus")
         cluster.overwriting = Prometheus(cluster.sandbox, "overwriting", honor_labels=False)
         cluster.sandbox.relay_usage()
-        follow_page(cluster)
+        follow_page(cluster, PAGE, steady)
         yield cluster
 
 

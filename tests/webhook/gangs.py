@@ -49,6 +49,12 @@ def job_set(*jobs, annotations=None, **spec):
     return manifest("jobset.x-k8s.io/v1alpha2", "JobSet", spec, annotations=dict(annotations or {}))
 
 
+def runtime(**launcher):
+    jobs = {"replicatedJobs": [replicated_job("a", {}, 2), replicated_job("launcher", {}, 1, {}, **launcher)]}
+    spec = {"podGroupPolicy": {"coscheduling": {}}, "template": {"spec": jobs}}
+    return manifest("trainer.kubeflow.org/v1alpha1", "TrainingRuntime", spec)
+
+
 def mpi_job(annotations, workers, **spec):
     roles = {"Launcher": {"template": template(annotations, {})}}
     roles["Worker"] = {"replicas": workers, "template": template(annotations)}

@@ -84,7 +84,8 @@ def _as_gang(preview: Preview, whole: GangPreview | None) -> Preview:
     if whole is None or whole.fits:
         return preview
     why = f"its gang has room for {whole.bound + whole.fitting} of {whole.size}: {whole.shortfall}"
-    return Preview(None, {}, why, 0, False, ("", whole.victims) if whole.victims else None, over_quota=whole.over_quota)
+    preemption = ("", whole.victims) if whole.victims else None
+    return Preview(None, {}, why, 0, False, preemption, whole.not_considered, whole.over_quota)
 
 
 def _all_fit(preview: Preview, replicas: int) -> bool:

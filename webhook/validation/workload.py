@@ -23,7 +23,7 @@ from webhook.validation.deferred import excuse_deferred
 from webhook.validation.gangs.batches import batches_of
 from webhook.validation.gangs.members import gangs_of
 from webhook.validation.gangs.outlook import Outlook, outlooks_of
-from webhook.validation.gangs.turns import placed_alone
+from webhook.validation.gangs.turns import placed_alone, runtime_in_turn
 from webhook.validation.gpu_fields import mentions_gpus
 from webhook.validation.kserve import cpu_image_warnings
 from webhook.validation.kueue import kueue_warnings
@@ -67,7 +67,7 @@ def _foresee(review: Review, kind: WorkloadKind, templates: _Templates, context:
     is_read = review.dry_run or not controller_of(review.object)
     capped = is_read and has_caps(review.namespace, context.cluster)
     batches = batches_of(review.object, review.group, templates, context.settings) if is_read else []
-    outcome.warnings += placed_alone(batches, review, context.settings)
+    outcome.warnings += placed_alone(batches, review, context.settings) + runtime_in_turn(review)
     if not (review.dry_run or review.present is not None or capped or gangs_of(review, batches, context)):
         return
     requests = _with_gpu(templates)

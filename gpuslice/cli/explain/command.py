@@ -9,6 +9,7 @@ from allocator.preemption.eviction import list_budgets
 from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
+from gpuslice.cli.explain.gangs import note_waiting_gang, stated_gang, with_gang
 from gpuslice.cli.explain.kueue import held_pod, held_workload
 from gpuslice.cli.explain.placed import explain_placed, node_of
 from gpuslice.cli.explain.quotas import holders_named_in
@@ -82,6 +83,7 @@ def explain(
             refusals, pods = of_kind(kind, refusals, neighbours)
             if explanation := standing_refusal(name, refusals, pods, kind):
                 explanation.details += holders_named_in(explanation.details[0], neighbours)
+                note_waiting_gang(explanation, pod_of_workload(name, pods))
             explanation = await held_workload(kube, home, name, kind) or explanation
             found = None if explanation else pod_of_workload(name, pods)
         about = f"uid={found['metadata']['uid']}" if found else f"name={name}"
@@ -89,6 +91,7 @@ def explain(
         events = await _events(kube, home, of_the_pod) if found or may_be_pod else []
         if found:
             explanation = await held_pod(kube, found) or await _explain(kube, found, release)
+            explanation.gang = explanation.gang or stated_gang(found)
         elif explanation is None and events:
             explanation = Explanation("absent", "no longer exists")
         if explanation is None:
@@ -137,6 +140,7 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
     scheduler_trouble = await unless_refused(why_scheduler_is_down(kube, install), "")
     device_classes, budgets = await _if_allowed(kube, DEVICE_CLASSES), await unless_refused(list_budgets(kube), None)
     explanation = explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)
+    explanation = await with_gang(kube, pod, explanation, ledger, budgets)
     return await with_stall(kube, pod, explanation, install, ledger)
 
 

@@ -21,3 +21,5 @@ class Explanation:
     fixes: list[str] = field(default_factory=list)
     # The cap that the pod waits for, with the numbers.
     quota: Json | None = None
+    # The group that the pod names. While the pod waits, with its members and whether they fit.
+    gang: Json | None = None

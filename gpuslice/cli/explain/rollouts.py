@@ -1,4 +1,4 @@
-"""Explains a pod that waits for room which only its own workload's rollout could free."""
+"""Explains a pod that waits for something which only its own workload can change: a rollout, or a gang's members."""
 
 from dataclasses import replace
 
@@ -17,7 +17,8 @@ from webhook.context import Context
 from webhook.present import with_present
 from webhook.review import Review
 from webhook.updates.controllers import CONTROLLERS
-from webhook.validation.workload import stalls_of
+from webhook.validation.gangs.batches import is_followed
+from webhook.validation.workload import gang_warnings_of, stalls_of
 
 # From a Knative pod: ReplicaSet, Deployment, Revision, Configuration, Service, InferenceService.
 _MOST_OWNERS = 6
@@ -25,20 +26,24 @@ _REVISION = ("serving.knative.dev", "Revision")
 
 
 async def with_stall(kube: Kube, pod: Pod, explanation: Explanation, install: Install, ledger: Ledger) -> Explanation:
-    """The explanation, led by the workload's fix if its rollout has stalled."""
-    if not explanation.nodes or (any(node.fits for node in explanation.nodes) and not explanation.quota):
+    """The explanation, led by the workload's fix if its rollout has stalled or its gang cannot gather."""
+    gang = explanation.gang or {}
+    has_room = any(node.fits for node in explanation.nodes) and not explanation.quota
+    if not explanation.nodes or (has_room and not gang.get("missing") and gang.get("fits") is not False):
         return explanation
     namespace = pod["metadata"]["namespace"]
     context = Context(ledger.settings, LedgerView(ledger, Placer(ledger)), install)
     # The outermost owner is the one that the user edits.
     for owner, workload in reversed(await _owners(kube, pod)):
         group, kind = owner["apiVersion"].rpartition("/")[0], owner["kind"]
-        if (group, kind) not in CONTROLLERS:
+        if (group, kind) == _REVISION:
             continue
         review = Review(workload, kind, group, "UPDATE", old_object=workload, namespace=namespace, dry_run=True)
         review = await with_present(kube, review, context.settings, REQUEST_SECONDS)
+        title = f"{kind} {owner['name']}"
+        if gang and (findings := gang_warnings_of(review, context)):
+            return replace(explanation, fixes=[f"In {title}, at {each.path}: {each.message}." for each in findings])
         if stalls := stalls_of(review, context):
-            title = f"{kind} {owner['name']}"
             details = [f"The rollout of {title} has stalled: {stall.cause}." for stall in stalls]
             fixes = [f"In {title}, at {stall.path}: {stall.fix}." for stall in stalls]
             # An amount that places this one pod may leave the next one waiting.
@@ -56,7 +61,8 @@ async def _owners(kube: Kube, pod: Pod) -> list[tuple[Json, Json]]:
     while len(found) < _MOST_OWNERS and (owner := controller_of(current)):
         # The pod's author wrote these, and they become part of a path.
         group, _, version = owner["apiVersion"].rpartition("/")
-        if (group, owner["kind"]) not in (*CONTROLLERS, _REVISION) or not version.isalnum():
+        is_known = (group, owner["kind"]) in (*CONTROLLERS, _REVISION) or is_followed(group, owner["kind"])
+        if not is_known or not version.isalnum():
             break
         plural, namespace = f"{owner['kind'].lower()}s", pod["metadata"]["namespace"]
         fetched = await unless_refused(

@@ -1,9 +1,11 @@
 """Builds the JSON report of `gpuslice status` from the ledger: every card with its pods, and the Pending pods."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cache
 
 import orjson
 
+from allocator.query.gangs import members_awaited, preview_gang
 from allocator.query.preview import preview
 from allocator.scheduling.placer import Placer
 from allocator.state.demand import demand_of
@@ -18,6 +20,7 @@ from gpuslice.core import kueue, names
 from gpuslice.core.allocation import Grant
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.gang import Gang
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Pod
 from gpuslice.core.quota_scopes import pod_scope
@@ -25,7 +28,7 @@ from gpuslice.core.rawjson import Json, annotations_of
 from gpuslice.core.request.model import ALL_CORES
 from gpuslice.core.request.parse import read_request
 
-_WHERE_A_POD_MAY_GO = ("nodeSelector", "affinity", "tolerations")
+_WHERE_A_POD_MAY_GO = ("nodeSelector", "affinity", "tolerations", "priority")
 
 
 def node_reports(ledger: Ledger, namespace: str | None) -> list[Json]:
@@ -89,11 +92,17 @@ def visible_nodes(cluster: VisibleCluster) -> list[Json]:
 
 def visible_waiting(cluster: VisibleCluster) -> list[Json]:
     knows = {"knows_room": not cluster.limited, "knows_settings": cluster.has_settings}
-    return list(waiting_reports(cluster.ledger, cluster.unbound, cluster.namespace, **knows))
+    return list(waiting_reports(cluster.ledger, cluster.unbound, cluster.namespace, cluster.succeeded, **knows))
 
 
 def waiting_reports(
-    ledger: Ledger, unbound: list[Pod], namespace: str | None, *, knows_room: bool = True, knows_settings: bool = True
+    ledger: Ledger,
+    unbound: list[Pod],
+    namespace: str | None,
+    succeeded: Mapping[Gang, int] | None = None,
+    *,
+    knows_room: bool = True,
+    knows_settings: bool = True,
 ) -> Iterator[Json]:
     """Yields each Pending GPU pod with the reason that it waits, oldest first.
 
@@ -101,6 +110,17 @@ def waiting_reports(
     """
     placer = Placer(ledger)
     shortfalls: dict[Hashable, str] = {}
+
+    @cache
+    def of_gang(gang: Gang) -> str:
+        """Why the gang's members wait for one another. Empty if they do not."""
+        if (size := ledger.gangs.size(gang)) is None:
+            return ""
+        done = (succeeded or {}).get(gang, 0)
+        if missing := members_awaited(ledger.gangs.states[gang], size, done):
+            return f"gang {gang} is missing {missing} of its {size} members"
+        found = preview_gang(ledger, placer, gang, size, succeeded=done)
+        return f"gang {gang}: {found.room}" if found.is_forming else ""
 
     def reason(pod: Pod) -> str:
         """Returns why the pod waits, or "" if it does not wait for gpuslice."""
@@ -123,12 +143,16 @@ def waiting_reports(
             return said
         if reading.problems or reading.request is None:
             return "; ".join(map(str, reading.problems)) or "it asks for no share of a GPU"
+        uid = pod["metadata"]["uid"]
+        if (state := ledger.gangs.of(uid)) and (together := of_gang(state.gang)):
+            return together
         constraints = orjson.dumps([spec.get(key) for key in _WHERE_A_POD_MAY_GO])
         # Only under a cap does the namespace bear on the answer.
         capped = pod["metadata"]["namespace"] if pod["metadata"]["namespace"] in ledger.quotas.caps else ""
         question = (demand_of(spec, reading.request, ledger.settings), constraints, capped, pod_scope(spec))
         if question not in shortfalls:
-            shortfalls[question] = preview(ledger, placer, spec, reading.request, 1, {}, namespace=capped).shortfall
+            found = preview(ledger, placer, spec, reading.request, 1, {}, namespace=capped)
+            shortfalls[question] = found.shortfall
         return shortfalls[question] or f"a card has room; {said}"
 
     for pod in sorted(unbound, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from allocator.backends.registry import ConfiguredLedger
+from allocator.query.listing import count_finished, load_gang_sizes
 from allocator.state.ledger import Ledger
 from gpuslice.cli.inspection.installs import find_install, read_settings
 from gpuslice.core.errors import GpusliceError, quoted
+from gpuslice.core.gang import Gang
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json
@@ -37,6 +39,8 @@ class VisibleCluster:
     has_nodes: bool = True
     has_all_pods: bool = True
     has_quotas: bool = True
+    # For each waiting gang that lacks members: how many have done their work.
+    succeeded: dict[Gang, int] = field(default_factory=dict)
 
     @property
     def limited(self) -> bool:
@@ -103,6 +107,11 @@ async def read_visible(
     cluster.has_quotas = quotas is not None
     for quota in quotas or ():
         ledger.observe_quota(quota)
+    if not cluster.limited:
+        states = (ledger.gangs.of(pod["metadata"]["uid"]) for pod in cluster.unbound)
+        waiting = {state.gang for state in states if state}
+        await load_gang_sizes(kube, ledger, waiting)
+        cluster.succeeded = await count_finished(kube, ledger, waiting)
     return cluster
 
 

@@ -65,6 +65,11 @@ def test_only_the_first_of_several_groups_is_previewed():
     assert "not considered: its 2 other gangs" in said
 
 
+def test_a_huge_gang_is_not_planned_and_the_preview_says_so():
+    assert "4 of 1024 members fit" in preview(job(gang(1024), 1024))
+    assert "not considered: that its pods are placed as a gang" in preview(job(gang(1025), 1025))
+
+
 def test_a_pod_is_previewed_with_the_members_that_exist():
     new, others = gpu_pod("p", MIB, annotations=gang(3, "g")), [pod(n, MIB, annotations=gang(3, "g")) for n in "qr"]
 
@@ -104,6 +109,19 @@ def test_a_gang_that_never_gathers_is_not_said_to_fit():
 
     assert "would never be whole" in said
     assert " fit" not in said
+
+
+def test_a_gang_is_told_of_evictions_only_if_all_of_it_then_fits():
+    def urgent(size, **spec):
+        return job(gang(size), size, pod={"priority": 5, **spec})
+
+    pinned = tenant("z", "b-0", MIB, priority=9)
+    pair = [member(name, card, gang(2, "low")) for name, card in (("x", "a-0"), ("y", "b-1"))]
+
+    assert "it could preempt 1 lower-priority pod to place all of it" in preview(urgent(3), *TWO_TAKEN)
+    assert "it could preempt 2 lower-priority pods" in preview(urgent(3), *pair)
+    assert "preempt" not in preview(urgent(4), *TWO_TAKEN, pinned)
+    assert "preempt" not in preview(urgent(3, preemptionPolicy="Never"), *TWO_TAKEN)
 
 
 def update(annotations, replicas, strategy, change=changed):

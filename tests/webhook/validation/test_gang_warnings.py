@@ -27,6 +27,7 @@ from tests.webhook.gangs import (
     replicated,
     replicated_job,
     rolling,
+    runtime,
     template,
     volcano_job,
 )
@@ -108,6 +109,15 @@ STUCK = {
         "spec.startupPolicy.startupPolicyOrder",
         "write AnyOrder",
     ),
+    "a member that finishes first": (
+        job_set(
+            replicated_job("a", FOUR, 1, {}),
+            replicated_job("b", FOUR, 3, dependsOn=[{"name": "a", "status": "Complete"}]),
+        ),
+        "spec.replicatedJobs[1].dependsOn",
+        "ready or complete",
+    ),
+    "runtime": (runtime(dependsOn=AFTER_A), "spec.podGroupPolicy", "counts the pods of every Job"),
     "each job is a gang": (
         job_set(replicated_job("a", gang(4), 2, replicas=2)),
         f"spec.replicatedJobs[0].template.{SIZE}",
@@ -146,6 +156,7 @@ FINE = {
         replicated_job("a", gang(2), 2),
         annotations=JOB_SET_EXCLUSIVE | {"alpha.jobset.sigs.k8s.io/node-selector": "true"},
     ),
+    "runtime": runtime(),
     "launcher at once": mpi_job(FOUR, 3),
     "launcher not counted": mpi_job(gang(3, "g"), 3, launcherCreationPolicy="WaitForWorkersReady"),
     "task not counted": volcano_job(minAvailable=2),

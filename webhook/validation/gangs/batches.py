@@ -45,6 +45,8 @@ class Batch:
     # Other batches refer to it by this in `after`.
     name: str = ""
     after: Sequence[str] = ()
+    # Those of `after` that must have finished by then.
+    succeeds: Sequence[str] = ()
     turn: Turn | None = None
 
 
@@ -180,9 +182,11 @@ def _job_set(workload: Json, plain: _Batches, settings: Settings) -> Iterator[Ba
         job, at = mapping(value_at(workload, batch.template.spec_path, up=4)), path_keys(batch.template.spec_path)[:-4]
         name, owners = str(job.get("name")), count(job.get("replicas"), 1)
         batch = replace(batch, owner=f"Job/{_name(workload)}-{name}-0", owners=owners, implied=implied, name=name)
-        if after := [str(mapping(each).get("name")) for each in sequence(job, "dependsOn")]:
+        if dependencies := [*map(mapping, sequence(job, "dependsOn"))]:
+            after = [str(each.get("name")) for each in dependencies]
             turn = Turn(child("", *at, "dependsOn"), "this Job is created only once another is ready or complete")
-            batch = replace(batch, after=after, turn=turn)
+            ended = [str(each.get("name")) for each in dependencies if each.get("status") == "Complete"]
+            batch = replace(batch, after=after, succeeds=ended, turn=turn)
         elif in_order and earlier:
             cause = "each Job is created only once the one before it is ready"
             turn = Turn("spec.startupPolicy.startupPolicyOrder", cause, "write AnyOrder")

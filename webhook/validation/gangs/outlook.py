@@ -2,27 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from gpuslice.core.cluster_view import NO_TURNOVER, ClusterView, Turnover
 from gpuslice.core.errors import Finding
 from gpuslice.core.gang import membership_of
 from gpuslice.core.gang_preview import GangPreview, NewMembers
+from gpuslice.core.rawjson import mapping
 from webhook.context import Context
 from webhook.mutation.pod import with_node_name_as_affinity
 from webhook.review import Review
-from webhook.updates.model import Rollout, is_placed, uids
+from webhook.updates.model import Rollout, count, is_placed, uids
 from webhook.validation.gangs.batches import Batch
 from webhook.validation.gangs.members import Members, gangs_of, labels_of
 from webhook.validation.gangs.quota import beyond_quota
 from webhook.validation.gangs.turns import in_turn, rolled_in_turn, too_few
 from webhook.validation.kueue import as_dequeued
 
-# Each is a placement search, and admission shares a thread with the allocator.
+# Admission shares a thread with the allocator. Work is counted in members, and a plan has some however small its gang.
 _MOST_GANGS = 8
+_WORK_OF_A_PLAN = 256
+_MOST_WORK = 1024 + _WORK_OF_A_PLAN
 
 
-@dataclass
+@dataclass(slots=True)
 class Outlook:
     members: Members
     cluster: ClusterView
@@ -30,10 +32,11 @@ class Outlook:
     endless: list[Finding] = field(default_factory=list)
     # The same, of an update that is yet to come.
     later: list[Finding] = field(default_factory=list)
-    # Empty if it cannot be told which pods the object adds.
+    # Empty if it cannot be told which pods the object adds, or would take too long to plan them.
     new: list[NewMembers] = field(default_factory=list)
     # The rollout of the object's pods, where they are all of one template.
     rollout: Rollout | None = None
+    _previews: dict[Turnover, GangPreview | None] = field(default_factory=dict)
 
     def has(self, spec_path: str) -> bool:
         return any(batch.template.spec_path == spec_path for batch in self.members.batches)
@@ -44,13 +47,16 @@ class Outlook:
         # The object's own pods that wait are among the new ones.
         pods = (*self.rollout.current, *self.rollout.outdated) if self.rollout else ()
         gone = turnover.gone + uids(pod for pod in pods if not is_placed(pod))
-        return self.cluster.preview_gang(self.members.gang, self.members.size, self.new, turnover._replace(gone=gone))
+        # Until the gang is placed, no pod is replaced.
+        if (asked := Turnover(gone, eventually=turnover.eventually)) not in self._previews:
+            self._previews[asked] = self.cluster.preview_gang(self.members.gang, self.members.size, self.new, asked)
+        return self._previews[asked]
 
     @property
     def turnover(self) -> Turnover:
         return self.rollout.turnover(self.rollout.unavailable) if self.rollout else NO_TURNOVER
 
-    @cached_property
+    @property
     def preview(self) -> GangPreview | None:
         return self.preview_after(self.turnover)
 
@@ -68,10 +74,12 @@ def outlooks_of(
     review: Review, batches: Sequence[Batch], rollouts: Mapping[str, Rollout], context: Context
 ) -> list[Outlook]:
     """`rollouts` are by the path of a pod spec, and the batches' requests have their charges."""
-    return [
-        _outlook(review, members, batches, rollouts, context)
-        for members in gangs_of(review, batches, context)[:_MOST_GANGS]
-    ]
+    outlooks, work = [], 0
+    for members in gangs_of(review, batches, context)[:_MOST_GANGS]:
+        outlooks.append(outlook := _outlook(review, members, batches, rollouts, context))
+        if (work := work + members.size + _WORK_OF_A_PLAN) > _MOST_WORK:
+            outlook.new = []
+    return outlooks
 
 
 def _outlook(
@@ -96,6 +104,9 @@ def _outlook(
         counts = [(batch, members.pods_of(batch) if members.total else 1) for batch in members.batches]
     elif review.present is not None and rollout and rollout.needed:
         counts = [(first, rollout.needed)]
+        # A Job's last pods do not wait for those that have done their work.
+        succeeded = count(mapping(review.old_object, "status").get("succeeded"), 0)
+        members.size = max(members.size - succeeded, min(members.size, rollout.replicas))
     for batch, pods in counts:
         template, request = batch.template, batch.request
         spec = with_node_name_as_affinity(as_dequeued(template, request, cluster)) if request else template.spec

@@ -7,8 +7,7 @@ from webhook.validation.quota_room import Short
 
 
 def is_forming(outlook: Outlook) -> bool:
-    """Whether new pods would wait for one another. Once a gang is whole, further pods are placed alone."""
-    return outlook.preview is not None and outlook.preview.bound < outlook.preview.size
+    return outlook.preview is not None and outlook.preview.is_forming
 
 
 def would_start(outlook: Outlook) -> bool:

@@ -6,6 +6,7 @@ from gpuslice.core import names
 from gpuslice.core.cluster_view import ClusterView
 from gpuslice.core.errors import Finding, counted
 from gpuslice.core.gang import Convention
+from gpuslice.core.rawjson import mapping, sequence
 from gpuslice.core.settings.install import Settings
 from webhook.review import Review
 from webhook.updates.model import Rollout, is_placed, uids
@@ -42,10 +43,14 @@ def in_turn(members: Members, batches: Sequence[Batch], review: Review, cluster:
     while later := {batch.name for batch in batches if waiting.intersection(batch.after)} - waiting:
         waiting |= later
     held = [batch for batch in members.batches if waiting.intersection(batch.after) and members.pods_of(batch)]
+    # A member that must finish first no longer counts when the others come.
+    successors = [batch for batch in members.batches if batch.succeeds]
+    ended = [each for each in members.batches if any(each.name in batch.succeeds for batch in successors)]
     others = len(cluster.gang_members(members.gang)) if review.operation == "CREATE" else 0
-    if members.total - sum(map(members.pods_of, held)) + others >= members.size:
+    if members.total - sum(map(members.pods_of, {*held, *ended})) + others >= members.size:
         return []
-    return [endless(members, *turn) for turn in dict.fromkeys(batch.turn for batch in held) if turn]
+    turns = dict.fromkeys(batch.turn for batch in (held + successors if ended else held))
+    return [endless(members, *turn) for turn in turns if turn]
 
 
 def placed_alone(batches: Sequence[Batch], review: Review, settings: Settings) -> list[Finding]:
@@ -56,6 +61,17 @@ def placed_alone(batches: Sequence[Batch], review: Review, settings: Settings) -
         return []
     turns = dict.fromkeys(batch.turn for batch in batches if batch.turn)
     return [Finding(path, f"this JobSet is not placed as a gang, as {cause}; {fix}") for path, cause, fix in turns]
+
+
+def runtime_in_turn(review: Review) -> list[Finding]:
+    """Kubeflow Trainer counts every pod of a runtime in its PodGroup, launchers and initializers too."""
+    spec = mapping(review.object, "spec")
+    if review.group != "trainer.kubeflow.org" or not mapping(spec, "podGroupPolicy"):
+        return []
+    if not any(mapping(job).get("dependsOn") for job in sequence(spec, "template", "spec", "replicatedJobs")):
+        return []
+    message = "the gang will wait for ever: it counts the pods of every Job, and dependsOn creates those in turn"
+    return [Finding("spec.podGroupPolicy", f"{message}; remove it")]
 
 
 def rolled_in_turn(members: Members, rollout: Rollout, cluster: ClusterView) -> list[Finding]:
