@@ -155,7 +155,7 @@ class Saver:
                 started = time.monotonic()
                 self.step(time.time())
                 # Resting in proportion keeps a large cluster from taking the CPU.
-                await asyncio.sleep(max(_STEP_SECONDS, 20 * (time.monotonic() - started)))
+                await asyncio.sleep(min(max(_STEP_SECONDS, 20 * (time.monotonic() - started)), _RETRY_SECONDS))
 
     async def _announce(self) -> None:
         """Keeps the conditions as the leader has decided. Other replicas' previews and `explain` go by them."""
