@@ -142,6 +142,8 @@ def test_kernels_queue_and_take_turns_and_their_samples_come_late(start):
     )
     found = second(samples)
     assert {pid for pid, _, _ in found} == {first.pid, second.pid} and all(age > 0.15 for _, _, age in found)
+    ages = {pid: age for pid, _, age in second(f"time.sleep(0.7); {samples}")}
+    assert ages[second.pid] > ages[first.pid] + 0.1, "each has the time at which it last ran"
     first.kill(), first.wait()
     assert second("list(shares())") == [second.pid]
 

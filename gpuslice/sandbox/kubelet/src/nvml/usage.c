@@ -122,6 +122,12 @@ static u64 busy_ns(const Client *client, u64 first, u64 end) {
     return busy;
 }
 
+/* The end of the last period before `end` in which it ran. There must be one. */
+static u64 last_ran(const Client *client, u64 end) {
+    while (!busy_ns(client, end - 1, end)) end--;
+    return end;
+}
+
 /* The card's use by anyone, also by processes that the caller cannot see, in the last period that ended. */
 int nvmlDeviceGetUtilizationRates(Handle h, Rates *rates) {
     DEVICE(h);
@@ -139,7 +145,7 @@ int nvmlDeviceGetUtilizationRates(Handle h, Rates *rates) {
 }
 
 /* One sample for each process that ran: its mean, in whole percent, over the periods that ended after `since_us`.
- * A period is told of only when the next one is over too. */
+ * Its time is that of the last one in which it ran. A period is told of only when the next one is over too. */
 int nvmlDeviceGetProcessUtilization(Handle h, Sample *samples, unsigned *count, u64 since_us) {
     DEVICE(h);
     TRY(!count ? INVALID_ARGUMENT : c->mig > 0 ? NOT_SUPPORTED : c->samples_error ?: !open_ledger() ? NOT_FOUND : OK);
@@ -151,8 +157,8 @@ int nvmlDeviceGetProcessUtilization(Handle h, Sample *samples, unsigned *count, 
     EACH_CLIENT(p) {
         u64 busy = p->device == key ? busy_ns(p, first, end) : 0;
         if (!busy || !(pid = listed_pid(p)) || ++found > room) continue;
-        samples[found - 1] =
-            (Sample){pid, boot_us + end * (SAMPLE_NS / 1000), busy * 100 / ((end - first) * SAMPLE_NS)};
+        u64 time_us = boot_us + last_ran(p, end) * (SAMPLE_NS / 1000);
+        samples[found - 1] = (Sample){pid, time_us, busy * 100 / ((end - first) * SAMPLE_NS)};
     }
     unlock_ledger();
     for (Work *w = s.work; w < s.work + s.works && first < end; w++)
