@@ -30,7 +30,7 @@ from gpuslice.core.quota import OverQuota
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
 
-_KEPT_APART = "the nodes with room are ruled out by the members' affinity to one another, or their host ports"
+_KEPT_APART = "the nodes with room are ruled out by the members' affinity to one another, spread or host ports"
 
 
 def new_member(
@@ -59,7 +59,7 @@ def preview_gang(
     """Plans the gang's waiting members with the `new` ones. Those among `turnover.gone` are left out."""
     # 1. Count the members as they will be once gates are lifted, and those with no GPU are bound.
     state, gone = ledger.gangs.states.get(gang) or GangState(gang), set(turnover.gone)
-    running = {pod.uid: pod for pod in state.running if pod.uid not in gone}
+    running = {pod.uid: pod for pod in state.staying if pod.uid not in gone}
     unbound = {uid: each for uid, each in state.waiting.items() if uid not in gone}
     unbound |= {f"new-{position}": each for position, each in enumerate(new)}
     ours = {uid: each._replace(gated=False) if each.gated else each for uid, each in unbound.items() if each.ours}
@@ -72,7 +72,7 @@ def preview_gang(
 
     # 2. Plan them, as if their own reservations had not been made.
     waiting = need.ready + need.ready[-1:] * missing
-    members, free = _members(ledger, waiting), after_turnover(turnover, ledger, ledger.nodes)
+    members, free = MemberNodes(ledger).members(waiting, {}), after_turnover(turnover, ledger, ledger.nodes)
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
         free.release(reservation.pod)
     plan, weakest = plan_gang(members, free, placer, needed), min((m.pod for m in members), key=lambda p: p.priority)
@@ -108,13 +108,6 @@ def preview_gang(
 def members_awaited(state: GangState, size: int, succeeded: int = 0) -> int:
     """How many members must still be created, ungated or bound by others before the gang is tried."""
     return need_of(state, size, owed=left_unbound(state), succeeded=succeeded).missing
-
-
-def _members(ledger: Ledger, waiting: Sequence[Waiting]) -> list[Member]:
-    """Reads each template once, however many pods it stands for."""
-    distinct = {id(each): each for each in waiting}
-    members = dict(zip(distinct, MemberNodes(ledger).members([*distinct.values()], {}), strict=True))
-    return [members[id(each)] for each in waiting]
 
 
 def _why_stuck(

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 import yaml
 
-from gpuslice.core.gang import COSCHEDULING_GROUP
+from gpuslice.core.gang import COSCHEDULING_GROUP, KUEUE_GROUP, KUEUE_SIZE
 from gpuslice.core.pods import is_ready
 from gpuslice.kube.paths import pod_path
 from tests.builders import MEMORY
 from tests.cli.support import run, run_json
 from tests.cluster import gpu_pod, wait_for
-from tests.webhook.gangs import MIB, gang, job, replicated, rolling
-from tests.webhook.objects import quota
+from tests.webhook.gangs import MIB, gang, job, pod_group, replicated, rolling
+from tests.webhook.objects import definition_of, quota
 from tests.webhook.updates.test_updates_on_cluster import preview, send
 
 
@@ -68,7 +68,7 @@ def test_a_gang_goes_where_its_preview_says_and_a_second_waits_whole(cluster):
     assert send(cluster, first) == ""
     wait_for(lambda: len(cluster.placed()) == 3, "the first gang to be placed")
     assert Counter(pod["spec"]["nodeName"] for pod in cluster.placed()) == places
-    assert explained(cluster, "job/first")["gang"]["size"] == 3
+    assert {"size": 3, "bound": 3, "missing": 0}.items() <= explained(cluster, "job/first")["gang"].items()
 
     only_one = "only 1 of 3 members fits, so none will start"
     assert only_one in preview(cluster, second)
@@ -179,12 +179,31 @@ def test_the_last_pod_of_a_job_is_not_said_to_wait_for_those_that_have_succeeded
 
 
 def test_explain_says_that_a_group_with_no_size_is_placed_singly(cluster):
-    cluster.create(gpu_pod("p", MIB, labels={COSCHEDULING_GROUP: "g"}, nodeSelector={"no": "node"}))
+    cluster.create(gpu_pod("p", MIB, labels={COSCHEDULING_GROUP: "lost"}, nodeSelector={"no": "node"}))
 
     report = explained(cluster, "p")
 
-    assert report["details"][-1].startswith("It names the coscheduling group 'g', but is placed alone")
+    assert report["details"][-1].startswith("It names the coscheduling group 'lost', but is placed alone")
     assert report["gang"]["size"] is None
+
+    cluster.create(gpu_pod("q", MIB, labels={KUEUE_GROUP: "h"}, annotations={KUEUE_SIZE: "many"}))
+    cluster.wait_placed("q")
+    assert f"is placed alone: {KUEUE_SIZE} is not a number" in explained(cluster, "q")["details"][-1]
+
+
+def test_explain_and_previews_read_the_size_from_a_pod_group(cluster):
+    group = pod_group("g", 3)
+    cluster.api.apply(definition := definition_of(group))
+    try:
+        wait_for(lambda: cluster.kubectl("apply", "-f-", stdin=group, check=False).returncode == 0, "the kind")
+        send(cluster, job({}, 1, labels={COSCHEDULING_GROUP: "g"}))
+        refused(cluster, 1, "missing 2 of its 3 members")
+
+        assert "Gang 'g', from coscheduling, has a size of 3 and 1 member" in explained(cluster, "sample")["details"][0]
+        assert reasons(cluster) == {"gang 'g' is missing 2 of its 3 members"}
+        assert "all 3 members fit" in preview(cluster, job({}, 2, name="rest", labels={COSCHEDULING_GROUP: "g"}))
+    finally:
+        cluster.kubectl("delete", "-f-", stdin=definition)
 
 
 def test_a_quota_on_pods_leaves_the_gang_short_as_warned(cluster):

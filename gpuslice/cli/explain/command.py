@@ -9,7 +9,7 @@ from allocator.preemption.eviction import list_budgets
 from allocator.query.device_classes import DEVICE_CLASSES
 from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
-from gpuslice.cli.explain.gangs import note_waiting_gang, stated_gang, with_gang
+from gpuslice.cli.explain.gangs import note_waiting_gang, stated_gang, with_gang, with_members
 from gpuslice.cli.explain.kueue import held_pod, held_workload
 from gpuslice.cli.explain.placed import explain_placed, node_of
 from gpuslice.cli.explain.quotas import holders_named_in
@@ -123,7 +123,8 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
         install = await find_install(kube, release)
         settings = await read_settings(kube, install)
         if not waiting:
-            return explain_placed(pod, settings, await node_of(kube, pod, settings))
+            placed = explain_placed(pod, settings, await node_of(kube, pod, settings))
+            return await with_members(kube, pod, placed, settings)
         ledger, _ = await load_ledger(kube, settings)
     except Refused as refusal:
         if refusal.status != 403:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from allocator.backends.registry import ConfiguredLedger
 from allocator.preemption.victims import Budget
 from allocator.query.gangs import members_awaited, preview_gang
 from allocator.query.listing import count_finished, load_gang_sizes
@@ -14,15 +15,27 @@ from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.pod_state import event_time, list_events
 from gpuslice.core import names
-from gpuslice.core.errors import counted, listed
-from gpuslice.core.gang import Convention, Gang, membership_of
+from gpuslice.core.errors import counted, listed, quoted
+from gpuslice.core.gang import (
+    FIRST_COSCHEDULING_GROUP,
+    FIRST_COSCHEDULING_SIZE,
+    KUEUE_FAST_ADMISSION,
+    KUEUE_GROUP,
+    KUEUE_SIZE,
+    LARGEST_GANG,
+    Convention,
+    Gang,
+    membership_of,
+    size_from,
+)
 from gpuslice.core.gang_preview import GangPreview
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import controller_of
 from gpuslice.core.quota import Granted, OverQuota, granted
-from gpuslice.core.rawjson import Json
+from gpuslice.core.rawjson import Json, annotations_of, mapping
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
+from gpuslice.kube.paths import UNFINISHED, pod_path
 
 _COUNTS = ("members", "bound", "succeeded", "missing", "gated", "unboundWithoutGpu", "notCreated", "fits", "fitting")
 # These would place one pod, and leave the others waiting.
@@ -42,12 +55,23 @@ def note_waiting_gang(explanation: Explanation, pod: Pod | None) -> None:
         explanation.details.append(f"Its pods are a gang of {report['size']}, so none starts until that many exist.")
 
 
+async def with_members(kube: Kube, pod: Pod, explanation: Explanation, settings: Settings) -> Explanation:
+    """The explanation of a pod that has a node, with a count of its gang."""
+    ledger = ConfiguredLedger(settings)
+    if membership_of(pod, settings):
+        for each in await unless_refused(kube.list_all(pod_path(pod["metadata"]["namespace"]), UNFINISHED), []):
+            ledger.observe_pod(each)
+    explanation = await with_gang(kube, pod, explanation, ledger, None)
+    # This ledger has no nodes.
+    return replace(explanation, gang=explanation.gang and explanation.gang | {"fits": None, "fitting": None})
+
+
 async def with_gang(
     kube: Kube, pod: Pod, explanation: Explanation, ledger: Ledger, budgets: Sequence[Budget] | None
 ) -> Explanation:
     """The explanation of a waiting pod by itself, changed to one of its gang if that is what it waits for."""
     if (state := ledger.gangs.of(pod["metadata"]["uid"])) is None:
-        return explanation
+        return replace(explanation, details=[*explanation.details, *_unread_group(pod)])
     gang, hidden = state.gang, await load_gang_sizes(kube, ledger, [state.gang])
     if (size := ledger.gangs.size(gang)) is None:
         details = [*explanation.details, _without_size(gang, is_hidden=bool(hidden))]
@@ -94,6 +118,18 @@ def _census(state: GangState, size: int, succeeded: int, found: GangPreview) -> 
         "fits": found.fits if found.is_forming else None,
         "fitting": found.bound + found.fitting if found.is_forming else None,
     }
+
+
+def _unread_group(pod: Pod) -> list[str]:
+    """Of a pod that is in no gang, although it names a group and should carry that group's size itself."""
+    written = mapping(pod, "metadata", "labels") | annotations_of(pod)
+    for group, size in ((KUEUE_GROUP, KUEUE_SIZE), (FIRST_COSCHEDULING_GROUP, FIRST_COSCHEDULING_SIZE)):
+        if group in written and size_from(written.get(size)) is None:
+            why = f"{size} is not a number from 1 to {LARGEST_GANG}"
+            return [f"It names the group {quoted(written[group])}, but is placed alone: {why}."]
+    if KUEUE_GROUP in written and written.get(KUEUE_FAST_ADMISSION) == "true":
+        return [f"It names the group {quoted(written[KUEUE_GROUP])}, but is placed alone: Kueue admits it pod by pod."]
+    return []
 
 
 def _without_size(gang: Gang, *, is_hidden: bool) -> str:

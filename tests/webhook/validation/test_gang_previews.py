@@ -95,6 +95,13 @@ def test_members_that_keep_apart_are_planned_apart():
     assert "it can never be placed in this cluster" in said
 
 
+def test_members_that_spread_are_planned_so():
+    spread = {"maxSkew": 1, "topologyKey": "host", "whenUnsatisfiable": "DoNotSchedule"}
+    evenly = {"topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": {"app": "g"}}}]}
+
+    assert "2 on a, 2 on b" in preview(job(gang(4), 4, 1000, labels={"app": "g"}, pod=evenly))
+
+
 def test_a_quota_with_too_little_left_stops_the_whole_gang():
     honoured = preview(job(gang(3), 3), TWO_TAKEN[0], quotas=[quota({f"limits.{MEMORY}": "30000"})])
     native = preview(job(gang(3), 3), quotas=[quota({CHARGED: "30000Mi"}, used={CHARGED: "1Mi"})])
