@@ -27,7 +27,7 @@ from gpuslice.core.cluster_view import NO_TURNOVER, PREEMPTION, Turnover
 from gpuslice.core.gang import Gang
 from gpuslice.core.gang_preview import GangPreview
 from gpuslice.core.quota import OverQuota
-from gpuslice.core.rawjson import Json
+from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.request.model import PodRequest
 
 _KEPT_APART = "the nodes with room are ruled out by the members' affinity to one another, spread or host ports"
@@ -43,6 +43,11 @@ def new_member(
     # It is younger than every member that exists.
     pod = PodInfo("", gang.namespace, "", "", demand, priority=priority, created=math.inf, scope=scope, gang=gang)
     spec = {**spec, "preemptionPolicy": spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")}
+    # Unlike a stored pod, a custom kind's template may hold anything here.
+    spreads = map(mapping, sequence(spec, "topologySpreadConstraints"))
+    spec["topologySpreadConstraints"] = [
+        each for each in spreads if type(each.get("maxSkew")) is int and type(each.get("topologyKey")) is str
+    ]
     return Waiting(pod, spec, labels, ours=request is not None)
 
 

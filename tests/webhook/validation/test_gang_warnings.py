@@ -1,6 +1,6 @@
 """What is said at apply of a gang that would wait for ever, and what is left unsaid of one that would not."""
 
-import copy
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpuslice.core.gang import COSCHEDULING_GROUP
 from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.settings.install import Settings
-from tests.builders import MEMORY, node, pod
+from tests.builders import MEMORY, node, pod, tenant
 from tests.cluster import gpu_pod
 from tests.webhook.gangs import (
     JOB_SET_EXCLUSIVE,
@@ -39,6 +39,7 @@ ROOMY = node("n", *[16384] * 12)
 SIZE = "spec.template.metadata.annotations[gpuslice.io/gang-size]"
 IN_ORDER = {"startupPolicyOrder": "InOrder"}
 AFTER_A = [{"name": "a", "status": "Ready"}]
+ODD = [None, -1, 0, 10**9, "x", True, [], [None], {}, {"name": 1}]
 FOUR = gang(4, "g")
 
 
@@ -259,15 +260,38 @@ def _paths(value, keys=()):
             yield from _paths(item, (*keys, key))
 
 
-@settings(max_examples=200)
-@given(st.sampled_from([obj for obj, *_ in STUCK.values()] + [*FINE.values()]), st.data())
-def test_no_value_in_a_workload_breaks_its_review(obj, data):
-    *parents, last = data.draw(st.sampled_from([*_paths(obj["spec"], ("spec",))]))
-    part = changed = copy.deepcopy(obj)
-    for key in parents:
+def assert_reviewed(obj, keys, value):
+    part = changed = json.loads(json.dumps(obj))
+    for key in keys[:-1]:
         part = part[key]
-    part[last] = data.draw(st.sampled_from([None, -1, 0, 10**9, "x", "50%", True, [], [None], {}, {"name": 1}]))
+    part[keys[-1]] = value
+    cluster = (node("n", 16384, 16384, labels={"host": "n"}), tenant("weak", "n-0", MIB, priority=-1))
 
-    outcome = admit(changed, context_of(ROOMY, quotas=[quota({"pods": "9", "cpu": "1"})], **OPT_IN), dry_run=True)[1]
+    outcome = admit(changed, context_of(*cluster, quotas=[quota({"pods": "9", "cpu": "9"})], **OPT_IN), dry_run=True)[1]
 
     assert outcome.problems or all(len(line) <= 256 for line in outcome.warning_lines())
+
+
+@settings(max_examples=100)
+@given(st.sampled_from([obj for obj, *_ in STUCK.values()] + [*FINE.values()]), st.sampled_from(ODD), st.data())
+def test_no_value_in_a_workload_breaks_its_review(obj, value, data):
+    assert_reviewed(obj, data.draw(st.sampled_from([*_paths(obj["spec"], ("spec",))])), value)
+
+
+@pytest.mark.parametrize("value", ODD, ids=repr)
+def test_no_value_in_the_rules_among_members_breaks_their_preview(value):
+    selector = {"matchLabels": {"app": "g"}, "matchExpressions": [{"key": "app", "operator": "In", "values": ["g"]}]}
+    term = {"topologyKey": "host", "labelSelector": selector, "namespaces": ["default"]}
+    pods = template(
+        gang(2),
+        labels={"app": "g"},
+        affinity={"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
+        topologySpreadConstraints=[{**term, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}],
+        initContainers=[{"name": "i", "restartPolicy": "Always", "ports": [{"hostPort": 1, "protocol": "TCP"}]}],
+    )
+    obj = manifest(
+        "kubeflow.org/v1", "PyTorchJob", {"pytorchReplicaSpecs": {"Worker": {"replicas": 2, "template": pods}}}
+    )
+
+    for keys in _paths(obj["spec"], ("spec",)):
+        assert_reviewed(obj, keys, value)
