@@ -35,6 +35,8 @@ def pod_of(obj):
         (spec,) = (template.spec for template in templates_in(obj, kind))
     # Knative and KServe fill in a missing name and image, and keep their own keys out of the pod.
     containers = [{"name": "main", "image": IMAGE, **each} for each in copy.deepcopy(spec["containers"])]
+    # The page that uses a PriorityClass creates it.
+    spec = {key: value for key, value in spec.items() if key != "priorityClassName"}
     metadata = {"name": obj["metadata"]["name"], "namespace": NAMESPACE}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {**spec, "containers": containers}}
 
