@@ -5,7 +5,7 @@ import asyncio
 import orjson
 import pytest
 
-from benchmarks import admission, burst, filtering, gang, memory, scheduling
+from benchmarks import admission, burst, filtering, gang, memory, scaling, scheduling
 from benchmarks.peers import idle_peer, parse_peers
 from benchmarks.reviews import all_different, sample_reviews
 from benchmarks.workload import gpu_nodes
@@ -65,6 +65,13 @@ def test_every_scheduling_setup_places_every_pod(binaries):
     result = scheduling.measure(size, 1, [idle_peer("other", "extender")], {"example.com/gpu": "1"}, 1, skipped)
     assert result["podsPerSecond"].keys() > {"schedulerAlone", "doNothingExtender", "gpuslice", "other"}
     assert [run["placed"] for (run,) in result["runs"].values()] == [20] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_scaling_places_the_pods_on_both_clusters(binaries):
+    result = scaling.measure(2, 3, pods=10, rounds=1, at_once=4, settings={})
+    assert [run["nominations"] for (run,) in result["runs"].values()] == [{"used": 0, "wasted": 0}] * 2
 
 
 @pytest.mark.slow
