@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from allocator.binding.binder import Binder
 from allocator.extender import Extender
 from allocator.scheduling.active_queue import ActiveQueue, queued_pod, was_refused
 from allocator.scheduling.lookahead import still_fits
@@ -234,7 +235,8 @@ def test_a_scan_that_passes_only_the_nominated_node_is_told_from_the_trial_befor
 def test_a_refused_trial_leaves_no_reason_no_waiter_and_no_case_for_preemption():
     bench, cases = Bench(node("a", 16384), tenant("full", "a-0", 16384)), []
     preemptor = SimpleNamespace(consider=lambda _pod, _info, nodes: cases.append(nodes))
-    extender = Extender(None, bench.ledger, bench.placer, SimpleNamespace(term="t"), None, bench.waiting, preemptor)
+    binder = Binder(None, bench.ledger, leadership := SimpleNamespace(term="term"), None)
+    extender = Extender(None, bench.ledger, bench.placer, leadership, binder, bench.waiting, preemptor)
     call = {"Pod": stored(pod("p", 1000, priority=9), {"nominatedNodeName": "a"}), "NodeNames": ["a"]}
     assert asyncio.run(extender.filter(call)) == {"NodeNames": []}
     assert not cases
