@@ -1,4 +1,4 @@
-"""How much of a cluster's GPU capacity each placement rule allocates, on generated workloads that tune nothing."""
+"""How much of a cluster's GPU capacity each placement rule allocates, on generated workloads unlike the trace."""
 
 from statistics import fmean
 from typing import Annotated
