@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,10 @@ _SHARES_PER_TURN = 256
 # At this price a kind of card is already the last resort. A higher one would drown the other costs.
 _HIGHEST_PRICE = 10.0
 _WIDE_PODS_KEPT = 12
+# Overstates free CPU and host memory: a node that is a little short of the mean still fills up with lighter pods.
+_STRETCH = 1.1
+# The part of the CPU of pods with no GPU that is taken to compete with GPU pods. The rest finds CPU that is spare.
+_COMPETING = 0.5
 _Amounts: TypeAlias = Floats | Ints
 
 
@@ -75,6 +80,10 @@ class Forecast:
     host_memory: Appetite = ALIKE
     # By kind of card and by wide pod: whether the pod can use the kind.
     wide_kinds: Flags | None = None
+    # A pod's mean GPU memory.
+    pod_mib: float = inf
+    # What the pods with no GPU hold on GPU nodes, for each MiB that is granted.
+    other_cpu_milli_per_mib: float = 0.0
 
     @classmethod
     def of(cls, kinds: Sequence[Stranding], prices: Sequence[float], cpu: float = 0, memory: float = 0) -> "Forecast":
@@ -93,13 +102,25 @@ class Forecast:
 
     def starved(self, free_mib: Floats, free_cpu_milli: Floats, free_memory_bytes: Floats) -> Floats:
         """Estimate the GPU MiB on each node that will stay unused for lack of CPU or host memory."""
-        filled, some_mib = np.ones(free_mib.shape), np.maximum(1, free_mib)
-        if self.cpu_milli_per_mib:
-            filled = self.cpu.filled_by(free_cpu_milli / (some_mib * self.cpu_milli_per_mib))
-        if self.memory_bytes_per_mib:
-            ratio = free_memory_bytes / (some_mib * self.memory_bytes_per_mib)
-            filled = np.minimum(filled, self.host_memory.filled_by(ratio))
-        return free_mib * (1 - filled)
+        some_mib = np.maximum(1, free_mib)
+        by_one = by_many = np.ones(free_mib.shape)
+        for free, mean, appetite in (
+            (free_cpu_milli, self.cpu_milli_per_mib, self.cpu),
+            (free_memory_bytes, self.memory_bytes_per_mib, self.host_memory),
+        ):
+            if mean:
+                ratio = np.maximum(0, free) / (some_mib * mean)
+                by_one, by_many = np.minimum(by_one, appetite.filled_by(ratio)), np.minimum(by_many, _STRETCH * ratio)
+        # The more pods it takes to fill a node, the more their appetites average out.
+        chancy = np.sqrt(np.minimum(1, self.pod_mib / some_mib))
+        starved: Floats = free_mib * (1 - by_many - chancy * (by_one - by_many))
+        return starved
+
+    def crowded(self, free_mib: Floats, free_cpu_milli: Floats) -> Floats | int:
+        """Estimate the GPU MiB on each node that will lack CPU if pods with no GPU keep taking their part."""
+        if not (wanted := self.cpu_milli_per_mib + _COMPETING * self.other_cpu_milli_per_mib):
+            return 0
+        return np.maximum(0, free_mib - np.maximum(0, free_cpu_milli) / wanted)
 
     def shut_out(self, free_cpu_milli: Floats, free_memory_bytes: Floats) -> Floats:
         """Estimate the fraction of demand for which each node lacks the CPU or host memory to give even one card."""
@@ -191,6 +212,7 @@ def learn(pods: Sequence[Shape], kinds: Sequence[Kind], cards: Mapping[Kind, int
         Forecast.of(strandings, prices, sum(cpu) / demand_mib, sum(host_memory) / demand_mib),
         cpu=appetite_of(cpu, on_cards, gpu_mib),
         host_memory=appetite_of(host_memory, on_cards, gpu_mib),
+        pod_mib=demand_mib / counts.total(),
         split_demand=sum(wanted[each] * typical_mib[each] for each in split) / demand_mib,
     )
     if not (wide := _wide_pods(counts, pod_mib, demand_mib)):

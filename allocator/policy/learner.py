@@ -7,16 +7,17 @@ again from the pod list. Each bound pod advances the work by one short step.
 import random
 from collections import Counter
 from collections.abc import Generator
+from dataclasses import replace
 
 from allocator.policy.forecast import NO_FORECAST, Forecast, Shape, learn, shape_of
-from allocator.policy.table import LARGEST_MIB, Kind, RoomTable
+from allocator.policy.table import LARGEST_MIB, Kind, RoomTable, bounded
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 
 SAMPLE_SIZE = 2048
 # Learn again once this fraction of the sampled pods, or of the nodes, has changed.
 _CHANGE_WORTH_LEARNING = 0.25
-_NODES_PER_TURN = 250
+_CARDS_AND_PODS_PER_TURN = 2000
 
 
 class Learner:
@@ -54,11 +55,20 @@ class Learner:
     def _learn(self) -> Generator[None, None, Forecast]:
         headroom = self._ledger.settings.headroom_mib
         cards: Counter[Kind] = Counter()
-        for number, node in enumerate(list(self._ledger.nodes.values()), 1):
-            cards.update([(c.model, c.memory_mib - headroom) for c in node.info.cards if not c.mig])
-            if not number % _NODES_PER_TURN:
+        granted_mib = other_cpu_milli = work = 0
+        for node in list(self._ledger.nodes.values()):
+            work += 1
+            if shared := [(c.model, c.memory_mib - headroom) for c in node.info.cards if not c.mig]:
+                cards.update(shared)
+                for pod in node.tenants.values():
+                    granted_mib += sum(grant.memory_mib for grant in pod.grants)
+                    other_cpu_milli += 0 if pod.grants else pod.demand.cpu_milli
+                work += len(shared) + len(node.tenants)
+            if work >= _CARDS_AND_PODS_PER_TURN:
+                work = 0
                 yield
         present = {kind: count for kind, count in cards.items() if 0 < kind[1] < LARGEST_MIB}
         for kind in present:
             self._table.kind_number(kind)
-        return (yield from learn(self.sample.copy(), list(self._table.kinds), present))
+        forecast = yield from learn(self.sample.copy(), list(self._table.kinds), present)
+        return replace(forecast, other_cpu_milli_per_mib=bounded(other_cpu_milli) / max(1, bounded(granted_mib)))

@@ -15,6 +15,8 @@ from gpuslice.core.request.model import Share
 _STARVED = 0.3
 # Added for the pods that the node cannot take at all. It keeps the last CPU on a node that has GPU memory left.
 _SHUT_OUT = 0.15
+# Added where the CPU will not do for the pods with no GPU as well.
+_CROWDED = 0.04
 # The weight of using a model or size of card that other pods depend on.
 _SCARCE = 0.3
 # These two settle near-ties: the tightest card, then the fullest node.
@@ -60,7 +62,7 @@ class Pack:
         idle_cards[1] -= taken.idle_cards
         cpu[1] -= bounded(demand.cpu_milli)
         memory[1] -= bounded(demand.memory_bytes)
-        loss = _STARVED * forecast.starved(free_mib, cpu, memory)
+        loss = _STARVED * forecast.starved(free_mib, cpu, memory) + _CROWDED * forecast.crowded(free_mib, cpu)
         loss += _SHUT_OUT * free_mib * forecast.shut_out(cpu, memory)
         loss -= forecast.open_to_wide_pods(idle_cards, cpu, memory, hosts.kind, self.wide_prices)
         tightness = _LEFT_ON_NODE + _LEFT_ON_NODE_WHEN_FEW / max(_FEW, self.idle_cards)

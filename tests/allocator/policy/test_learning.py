@@ -10,7 +10,7 @@ from allocator.policy.forecast import NO_FORECAST
 from allocator.policy.learner import SAMPLE_SIZE
 from allocator.state.room import NodeRoom
 from tests.allocator.policy.placing import Placing
-from tests.builders import COUNT, MEMORY, node, tenant
+from tests.builders import COUNT, MEMORY, node, pod, tenant
 
 
 def solved(size, shares):
@@ -65,6 +65,17 @@ def test_a_restart_learns_from_the_running_pods():
     for each in (*running, *partly):
         placing.ledger.observe_pod(each)
     assert placing.place(4000) == ["b-0"]
+
+
+def test_pods_with_no_gpu_count_only_on_nodes_with_cards():
+    placing = Placing(node("a", 16000), node("plain"))
+    for name in ("a", "plain"):
+        placing.ledger.observe_pod(pod(f"on-{name}", {"cpu": "8"}, nodeName=name))
+    for _ in range(4):
+        placing.place(1000)
+    forecast = placing.placer.learner.forecast
+    assert forecast.other_cpu_milli_per_mib == 8000 / 4000
+    assert forecast.crowded(np.array([9000.0, 9000.0]), np.array([9000.0, 5000.0])).tolist() == [0, 4000]
 
 
 def test_memory_stays_flat_and_an_old_workload_fades():

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from allocator.state.demand import Demand
@@ -163,4 +164,14 @@ def test_cpu_is_taken_where_light_pods_can_still_fill_the_cards():
     placing.teach({**WHOLE, "cpu": "2"}, {**WHOLE, "cpu": "14"})
     # Both are short of the mean, 8 for each card. The light pods need 16 in all, which `a` would no longer have.
     a, b = placing.placer.fitting(Demand(None, cpu_milli=6000), ["a", "b"])
-    assert a.cost > b.cost + 1000
+    assert a.cost > b.cost + 500
+
+
+def test_appetites_average_out_on_a_roomy_node():
+    placing = Placing(node("a", 16000))
+    placing.teach({MEMORY: 4000, "cpu": "1"}, {MEMORY: 4000, "cpu": "7"})
+    # Room for one pod and for a hundred, each with the mean's CPU. Were the parts alike, pods would scatter.
+    free_mib = np.array([4000.0, 400_000.0])
+    one, hundred = placing.placer.learner.forecast.starved(free_mib, free_mib, np.zeros(2)) / free_mib
+    assert one == pytest.approx(3 / 14, rel=0.05)
+    assert hundred == pytest.approx(one / 10)
