@@ -91,6 +91,8 @@ class Family(NamedTuple):
 _SERVING: dict[_Application, int] = {_small_model: 6, _large_model: 3, _no_gpu: 1}
 _TRAINING: dict[_Application, int] = {_training: 7, _notebook: 2, _no_gpu: 1}
 _NOTEBOOKS: dict[_Application, int] = {_notebook: 16, _training: 1, _no_gpu: 2}
+_DAY: dict[_Application, int] = {_embedding: 3, _notebook: 2}
+_NIGHT: dict[_Application, int] = {_simulation: 2, _fine_tuning: 1, _preprocessing: 1}
 FAMILIES = {
     # These five have had a part in tuning `pack`.
     "serving": Family((_DENSE, _OLDER, _QUAD, _SINGLE), (_SERVING,)),
@@ -103,10 +105,7 @@ FAMILIES = {
     "fineTuning": Family((_FAT_QUAD, _LEAN, _TRIPLE, _OLDER), ({_fine_tuning: 6, _embedding: 3, _preprocessing: 2},)),
     "rendering": Family((_LEAN, _QUAD, _WIDE), ({_rendering: 8, _simulation: 1, _no_gpu: 1},)),
     "science": Family((_WIDE, _FAT_QUAD, _LEAN), ({_simulation: 3, _notebook: 2, _preprocessing: 5},)),
-    "dayAndNight": Family(
-        (_OLDER, _LEAN, _FAT_QUAD, _TRIPLE),
-        ({_embedding: 3, _notebook: 2}, {_simulation: 2, _fine_tuning: 1, _preprocessing: 1}) * 2,
-    ),
+    "dayAndNight": Family((_DENSE, _LEAN, _FAT_QUAD, _TRIPLE), (_DAY, _NIGHT, _DAY, _NIGHT)),
 }
 
 
