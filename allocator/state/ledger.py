@@ -80,9 +80,21 @@ class Ledger:
         saved = self.saved.pods
         if not saved or pod.uid in saved or self.is_claimant(pod.uid):
             return []
-        own = pod.gang if pod.gang and self.gangs.size(pod.gang) else None
+        size = self.gangs.size(pod.gang) if pod.gang else None
+        if size and self._replaces_member(pod, size):
+            # The others cannot finish without it, and the waiter may need their cards.
+            return []
+        own = pod.gang if size else None
         others = (each for each in saved.values() if each.priority >= pod.priority and (not own or each.gang != own))
         return [each for each in others if each.uid not in self.reservations and each.uid not in self.bound]
+
+    def _replaces_member(self, pod: PodInfo, size: int) -> bool:
+        """Whether the pod's gang holds cards, and is short of its size without this pod."""
+        state = self.gangs.states.get(pod.gang) if pod.gang else None
+        if state is None or not any(each.grants for each in state.staying):
+            return False
+        booked = sum(uid != pod.uid and uid in self.reservations for uid in state.waiting)
+        return len(state.staying) + booked < size
 
     def open_to(self, pod: PodInfo, snapshot: Snapshot | None = None) -> Snapshot:
         """The snapshot, by default `snapshot(pod.uid)`, or a fork without the room that is saved from this pod."""

@@ -4,11 +4,12 @@ import time
 
 from allocator.query.view import LedgerView
 from allocator.scheduling.placer import Placer
+from allocator.state.reservation import Stage
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.names import Install
-from tests.allocator.preemption.bench import Bench, gang
+from tests.allocator.preemption.bench import Bench, gang, in_gang, plain
 from tests.builders import info_of, ledger_of, node, pod, tenant
 
 SAVED = "the room that it needs is saved for a longer wait"
@@ -75,3 +76,18 @@ def test_explain_tells_the_waiter_and_those_kept_out_and_names_no_other_pod():
     small = explain_waiting(pod("small", 5000, schedulerName="gpuslice"), Install(), ledger, "")
     assert SAVED in small.summary and small.nodes == [("a", False, SAVED)] and "large" not in str(small)
     assert "higher priority" in small.fixes[0]
+
+
+def test_saved_room_lets_in_the_members_that_a_running_gang_lacks_and_no_others():
+    def kept_out(*running, booked=()):
+        waiting = {name: pod(name, 2000, schedulerName="gpuslice") for name in ("new", *booked)}
+        members = in_gang("g", 3, *running, *waiting.values())
+        ledger = ledger_of(node("a", 10000), *members, saved_for("large", "a-0", 9000))
+        for name in booked:
+            ledger.reserve(info_of(waiting[name], ledger), "a", ((0,),), Stage.HELD, time.monotonic() + 60)
+        return bool(ledger.saved_from(info_of(waiting["new"], ledger)))
+
+    one, two, three = (tenant(f"g-{n}", "a-0", 2000) for n in range(3))
+    assert not kept_out(one, two) and not kept_out(one, booked=["other"])
+    assert kept_out(one, two, three) and kept_out(one, two, booked=["other"])
+    assert kept_out() and kept_out(plain("launcher", "a"))
