@@ -44,7 +44,7 @@ class GroupSizes:
         self._reflectors = {
             kind: OptionalReflector(
                 kube,
-                [f"{kind.api_group}/{version}" for version in kind.versions],
+                kind.api_versions,
                 kind.plural,
                 partial(self._observe, kind),
                 partial(self._forget, kind),
@@ -72,6 +72,12 @@ class GroupSizes:
             for reflector in reflectors:
                 reflector.look_now()
         return group in self._awaited
+
+    def await_anew(self, gang: Gang) -> None:
+        """Call when a gang's last member has gone. The next pods to name it may come with its PodGroup, or its kind."""
+        if gang.group in self._awaited:
+            self._give_up(gang.group)
+        self._given_up.pop(gang.group, None)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

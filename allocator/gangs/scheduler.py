@@ -63,6 +63,7 @@ class GangScheduler:
         self._resized: set[Gang] = set()
         self.sizes = GroupSizes(kube, ledger.settings, self._resized.add)
         ledger.gangs.size_elsewhere = self.sizes.size_of
+        ledger.gangs.on_changed.append(lambda g: None if g in ledger.gangs.states else self.sizes.await_anew(g))
         self.unplaced = UnplacedGangs()
         self._queue = GangQueue(
             ledger,

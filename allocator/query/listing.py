@@ -12,7 +12,8 @@ from gpuslice.core.group_kinds import GroupKind, group_kinds
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
-from gpuslice.kube.errors import NotFound, Refused
+from gpuslice.kube.errors import Refused
+from gpuslice.kube.optional import served_version
 from gpuslice.kube.paths import FINISHED, NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path, pod_path
 
 
@@ -50,13 +51,11 @@ async def load_gang_sizes(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> 
 
 
 async def _sizes_in(kube: Kube, kind: GroupKind, namespace: str) -> dict[Gang, int | None]:
-    for api_version in (f"{kind.api_group}/{version}" for version in kind.versions):
-        # Discovery comes first, since a list is forbidden even where there is no such kind.
-        with suppress(NotFound):
-            await kube.get(f"/apis/{api_version}")
-            groups = await kube.list_all(object_path(api_version, kind.plural, namespace=namespace))
-            return {Gang(namespace, kind.convention, n): size for g in groups for n, size in kind.sizes(g).items()}
-    return {}
+    # Discovery comes first, since a list is forbidden even where there is no such kind.
+    if not (api_version := await served_version(kube, kind.api_versions, kind.plural)):
+        return {}
+    groups = await kube.list_all(object_path(api_version, kind.plural, namespace=namespace))
+    return {Gang(namespace, kind.convention, name): size for each in groups for name, size in kind.sizes(each).items()}
 
 
 async def count_finished(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> dict[Gang, int]:

@@ -7,7 +7,7 @@ from gpuslice.core.gang import Convention, size_from
 from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
 from gpuslice.core.settings.install import Settings
 
-_EXCLUSIVE_TOPOLOGY = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+EXCLUSIVE_TOPOLOGY = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 _BY_NODE_SELECTOR = "alpha.jobset.sigs.k8s.io/node-selector"
 
 
@@ -24,6 +24,10 @@ class GroupKind(NamedTuple):
     def resource(self) -> str:
         return f"{self.plural}.{self.api_group}"
 
+    @property
+    def api_versions(self) -> list[str]:
+        return [f"{self.api_group}/{version}" for version in self.versions]
+
 
 def group_kinds(settings: Settings) -> list[GroupKind]:
     """The kinds that an install with these settings reads."""
@@ -34,10 +38,7 @@ def job_set_size(job_set: Mapping[str, object]) -> int | None:
     """How many pods a JobSet runs at once. None if it creates them in turn, since waiting for all would never end."""
     jobs = [mapping(job) for job in sequence(job_set, "spec", "replicatedJobs")]
     in_order = mapping(job_set, "spec", "startupPolicy").get("startupPolicyOrder") == "InOrder" and len(jobs) > 1
-    # With exclusive topology, a Job's other pods are refused until its first is bound.
-    annotated = (annotations_of(job_set), *(annotations_of(mapping(job, "template")) for job in jobs))
-    exclusive = any(_EXCLUSIVE_TOPOLOGY in each and _BY_NODE_SELECTOR not in each for each in annotated)
-    if in_order or exclusive or any(job.get("dependsOn") for job in jobs):
+    if in_order or any(job.get("dependsOn") or has_first_pod_lead(job_set, job) for job in jobs):
         return None
     total = 0
     for job in jobs:
@@ -45,6 +46,13 @@ def job_set_size(job_set: Mapping[str, object]) -> int | None:
         parallelism = _count(spec.get("parallelism"), 1)
         total += _count(job.get("replicas"), 1) * min(parallelism, _count(spec.get("completions"), parallelism))
     return _gang_size(total)
+
+
+def has_first_pod_lead(job_set: Mapping[str, object], job: Json) -> bool:
+    """Whether JobSet refuses a replicated Job's other pods until the first is bound, for exclusive topology."""
+    written = (annotations_of(job_set), annotations_of(mapping(job, "template")))
+    exclusive = [each for each in written if EXCLUSIVE_TOPOLOGY in each]
+    return bool(exclusive) and not any(_BY_NODE_SELECTOR in each for each in exclusive)
 
 
 def _count(value: object, default: int) -> int:

@@ -74,9 +74,9 @@ def volcano_job(**spec):
     return manifest("batch.volcano.sh/v1alpha1", "Job", {"tasks": tasks, **spec})
 
 
-def ray_job(annotations):
+def ray_job(annotations, **cluster):
     """A head with no GPU, two workers and a submitter."""
-    cluster = {"headGroupSpec": {"template": template(annotations, {})}}
+    cluster["headGroupSpec"] = {"template": template(annotations, {})}
     cluster["workerGroupSpecs"] = [{"replicas": 2, "template": template(annotations)}]
     return manifest(
         "ray.io/v1", "RayJob", {"rayClusterSpec": cluster, "submitterPodTemplate": template(annotations, {})}

@@ -103,6 +103,18 @@ async def test_sizes_follow_a_kind_that_is_installed_removed_and_installed_again
         assert not sizes.is_awaited(never)
 
 
+async def test_a_group_that_was_awaited_in_vain_is_looked_for_again_for_new_pods(control_plane, volcano):
+    async with following(control_plane.kubeconfig) as (sizes, _):
+        await until(lambda: not sizes.is_awaited(TRAIN))
+        volcano.install()
+        control_plane.api.apply(pod_group(3))
+
+        sizes.await_anew(TRAIN)
+
+        assert sizes.is_awaited(TRAIN)
+        await until(lambda: sizes.size_of(TRAIN) == 3)
+
+
 async def test_a_kind_that_may_not_be_listed_is_said_once_and_holds_no_pod_up(control_plane, volcano, caplog):
     volcano.install()
     control_plane.api.apply(pod_group(3))

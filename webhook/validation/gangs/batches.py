@@ -1,13 +1,13 @@
 """How each controller creates pods: how many at once, under which owner, and after which others."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuslice.core import names
 from gpuslice.core.field_path import MapKey, child, path_keys
 from gpuslice.core.gang import Convention, Gang, Membership, size_from
-from gpuslice.core.group_kinds import job_set_size
+from gpuslice.core.group_kinds import EXCLUSIVE_TOPOLOGY, has_first_pod_lead, job_set_size
 from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
 from gpuslice.core.request.model import PodRequest
 from gpuslice.core.settings.install import Settings
@@ -15,8 +15,6 @@ from webhook.templates.template import PodTemplate
 from webhook.updates.model import count
 
 _LWS_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
-_JOB_SET_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
-_JOB_SET_BY_SELECTOR = "alpha.jobset.sigs.k8s.io/node-selector"
 
 
 class Turn(NamedTuple):
@@ -38,15 +36,17 @@ class Batch:
     # What controls them, such as `Job/train`, and how many such owners there are.
     owner: str
     owners: int = 1
+    # Its controller adds pods when there is work for them.
+    may_grow: bool = False
     # The fields that `pods` is the least of, where raising them is all it takes.
     fields: Sequence[str] = ()
     # The gang that the controller puts them in, if the template names none.
     implied: Membership | None = None
     # Other batches refer to it by this in `after`.
     name: str = ""
-    after: Sequence[str] = ()
+    after: Collection[str] = ()
     # Those of `after` that must have finished by then.
-    succeeds: Sequence[str] = ()
+    succeeds: Collection[str] = ()
     turn: Turn | None = None
 
 
@@ -114,13 +114,13 @@ def _roles(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch]:
 def _mpi_job(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch]:
     turn = Turn("spec.launcherCreationPolicy", "the launcher is created only once the workers are ready")
     waits = mapping(workload, "spec").get("launcherCreationPolicy") == "WaitForWorkersReady"
-    for batch in map(_one_by_default, plain):
+    for batch in plain:
         if "Launcher" not in path_keys(batch.template.spec_path):
-            yield replace(batch, name="workers")
+            yield replace(batch, pods=batch.pods or 0, name="workers")
             continue
         # The launcher is the pod of a Job, except in the older API.
         owner = batch.owner if workload.get("apiVersion") == "kubeflow.org/v1" else f"Job/{_name(workload)}-launcher"
-        yield replace(batch, owner=owner, after=["workers"] * waits, turn=turn)
+        yield replace(_one_by_default(batch), owner=owner, after=["workers"] * waits, turn=turn)
 
 
 def _ray(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch]:
@@ -129,9 +129,11 @@ def _ray(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch]:
             fix = "take the submitter out of the gang, and count only the cluster's pods"
             turn = Turn(batch.template.annotations_path, "the submitter is created only once the cluster is ready", fix)
             yield replace(batch, pods=1, owner=f"Job/{_name(workload)}", after=["cluster"], turn=turn)
+        elif "headGroupSpec" in batch.template.spec_path:
+            yield replace(batch, pods=1, name="cluster")
         else:
-            is_head = "headGroupSpec" in batch.template.spec_path
-            yield replace(batch, pods=1 if is_head else batch.pods, name="cluster")
+            cluster = mapping(value_at(workload, batch.template.spec_path, up=4))
+            yield replace(batch, name="cluster", may_grow=cluster.get("enableInTreeAutoscaling") is True)
 
 
 def _volcano_job(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch]:
@@ -144,10 +146,10 @@ def _volcano_job(workload: Json, plain: _Batches, _: Settings) -> Iterator[Batch
     for batch in plain:
         task, at = mapping(value_at(workload, batch.template.spec_path, up=2)), path_keys(batch.template.spec_path)[:-2]
         turn = Turn(child("", *at, "dependsOn"), "this task's pods are created only once those of another are ready")
-        after = [*map(str, sequence(task, "dependsOn", "name"))]
+        after = {*map(str, sequence(task, "dependsOn", "name"))}
         # With `any`, one task that is not held up is enough, and which that is cannot be told.
         if len(after) > 1 and mapping(task, "dependsOn").get("iteration") == "any":
-            after = []
+            after = set()
         yield replace(batch, pods=batch.pods or 0, implied=implied, name=str(task.get("name")), after=after, turn=turn)
 
 
@@ -183,20 +185,18 @@ def _job_set(workload: Json, plain: _Batches, settings: Settings) -> Iterator[Ba
         name, owners = str(job.get("name")), count(job.get("replicas"), 1)
         batch = replace(batch, owner=f"Job/{_name(workload)}-{name}-0", owners=owners, implied=implied, name=name)
         if dependencies := [*map(mapping, sequence(job, "dependsOn"))]:
-            after = [str(each.get("name")) for each in dependencies]
+            after = {str(each.get("name")) for each in dependencies}
             turn = Turn(child("", *at, "dependsOn"), "this Job is created only once another is ready or complete")
-            ended = [str(each.get("name")) for each in dependencies if each.get("status") == "Complete"]
+            ended = {str(each.get("name")) for each in dependencies if each.get("status") == "Complete"}
             batch = replace(batch, after=after, succeeds=ended, turn=turn)
         elif in_order and earlier:
             cause = "each Job is created only once the one before it is ready"
             turn = Turn("spec.startupPolicy.startupPolicyOrder", cause, "write AnyOrder")
             batch = replace(batch, after=earlier[-1:], turn=turn)
         earlier.append(name)
-        own = child("", *at, "template", "metadata")
-        annotated = {"metadata": annotations_of(workload), own: annotations_of(mapping(job, "template"))}
-        exclusive = {path: each for path, each in annotated.items() if _JOB_SET_EXCLUSIVE in each}
-        if exclusive and not any(_JOB_SET_BY_SELECTOR in each for each in exclusive.values()):
-            path = child(next(iter(exclusive)), "annotations", MapKey(_JOB_SET_EXCLUSIVE))
+        if has_first_pod_lead(workload, job):
+            holder = () if EXCLUSIVE_TOPOLOGY in annotations_of(workload) else (*at, "template")
+            path = child("", *holder, "metadata", "annotations", MapKey(EXCLUSIVE_TOPOLOGY))
             yield from _first_then_rest(batch, Turn(path, "a Job's other pods are refused until its first has a node"))
         else:
             yield batch

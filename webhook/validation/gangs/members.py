@@ -64,7 +64,8 @@ def gangs_of(review: Review, batches: Sequence[Batch], context: Context) -> list
             members = found.setdefault(gang, Members(gang, size, is_followed(review.group, review.kind)))
             members.batches.append(batch)
             members.size = max(members.size, size)
-            members.is_closed &= batch.pods is not None and (is_implied or members.is_named_after_owner)
+            is_counted = batch.pods is not None and not batch.may_grow
+            members.is_closed &= is_counted and (is_implied or members.is_named_after_owner)
     return [members for members in found.values() if any(batch.request for batch in members.batches)]
 
 
