@@ -63,10 +63,17 @@ class GangPlan(NamedTuple):
         return self.stuck is None
 
 
-def plan_gang(members: Sequence[Member], snapshot: Snapshot, placer: Placer, needed: int | None = None) -> GangPlan:
+def plan_gang(
+    members: Sequence[Member],
+    snapshot: Snapshot,
+    placer: Placer,
+    needed: int | None = None,
+    by_policy: int = _PLACED_BY_POLICY,
+) -> GangPlan:
     """Finds a place for every member, or for any `needed` of them. `snapshot` is left as it is, and nothing is raised.
 
     Release the members' own reservations on the snapshot first. With members to spare, earlier ones are preferred.
+    The policy places the first `by_policy`, at the cost of a look at every node for each.
     """
     needed = len(members) if needed is None else min(needed, len(members))
     choices = [members[:needed]]
@@ -74,27 +81,29 @@ def plan_gang(members: Sequence[Member], snapshot: Snapshot, placer: Placer, nee
         choices += [members, sorted(members, key=_size)[:needed]]
     plans = []
     for chosen in choices:
-        for plan in _plans(hardest_first(chosen), snapshot, placer, needed):
+        for plan in _plans(hardest_first(chosen), snapshot, placer, needed, by_policy):
             if plan.fits:
                 return plan
             plans.append(plan)
     return max(plans, key=lambda plan: len(plan.placed))
 
 
-def _plans(members: list[Member], snapshot: Snapshot, placer: Placer, needed: int) -> Iterator[GangPlan]:
-    yield (first := _greedy(members, snapshot, placer, needed))
+def _plans(
+    members: list[Member], snapshot: Snapshot, placer: Placer, needed: int, by_policy: int
+) -> Iterator[GangPlan]:
+    yield (first := _greedy(members, snapshot, placer, needed, by_policy))
     if not first.placed:
         return
     for confined in islice(_in_each_domain(members, snapshot, placer), max(2, _PLACED_IN_DOMAINS // len(members))):
-        yield _greedy(confined, snapshot, placer, needed)
+        yield _greedy(confined, snapshot, placer, needed, by_policy)
     if needed < len(members) or not _order_matters(members, snapshot):
         return
     assert first.stuck is not None
     alike = [member for member in members if member.kind == first.stuck.kind]
     if len(alike) < len(members):
-        if not _order_matters(alike, snapshot) and not _greedy(alike, snapshot, placer, len(alike)).fits:
+        if not _order_matters(alike, snapshot) and not _greedy(alike, snapshot, placer, len(alike), by_policy).fits:
             return
-        yield _greedy(alike + [m for m in members if m.kind != first.stuck.kind], snapshot, placer, needed)
+        yield _greedy(alike + [m for m in members if m.kind != first.stuck.kind], snapshot, placer, needed, by_policy)
     yield _greedy(members, snapshot, placer, needed, by_policy=0)
     if len(members) <= _MOST_SEARCHED:
         with suppress(TooComplex):
@@ -125,9 +134,7 @@ class _Layout:
         self.domains = self.domains.adding(member.rules, self.snapshot.node(node))
 
 
-def _greedy(
-    members: Sequence[Member], snapshot: Snapshot, placer: Placer, needed: int, by_policy: int = _PLACED_BY_POLICY
-) -> GangPlan:
+def _greedy(members: Sequence[Member], snapshot: Snapshot, placer: Placer, needed: int, by_policy: int) -> GangPlan:
     """Places each in turn: the first `by_policy` where the policy would, the rest on the first node with room."""
     layout, stuck = _Layout(snapshot.fork()), None
     # By kind: the nodes that may still take one. Room only shrinks, so a node that has refused is dropped.

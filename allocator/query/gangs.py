@@ -31,6 +31,8 @@ from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.request.model import PodRequest
 
 _KEPT_APART = "the nodes with room are ruled out by the members' affinity to one another, spread or host ports"
+# Members times nodes. On empty nodes only the count matters, so the policy need not choose.
+_JUDGED_WHEN_EMPTY = 2048
 
 
 def new_member(
@@ -134,10 +136,10 @@ def _plan_alone(
     """The plan with no other pod on the GPU nodes. Emptying one node for each member usually settles it."""
     usable = frozenset[str]().union(*{member.nodes for member in members})
     nodes = sorted((name for name, node in ledger.nodes.items() if node.info.cards), key=lambda n: n not in usable)
-    trial = snapshot.fork()
+    trial, by_policy = snapshot.fork(), _JUDGED_WHEN_EMPTY // max(16, len(nodes))
     for batch in (nodes[:needed], nodes[needed:]):
         for node in batch:
             trial.remove_pods(node, [pod for pod in trial.tenants(node) if pod.gang != gang or pod.ends_at])
-        if (plan := plan_gang(members, trial, placer, needed)).fits or len(nodes) <= needed:
+        if (plan := plan_gang(members, trial, placer, needed, by_policy)).fits or len(nodes) <= needed:
             break
     return plan

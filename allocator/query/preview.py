@@ -79,11 +79,12 @@ def preview(
     policy = spec.get("preemptionPolicy") or priority_class.get("preemptionPolicy")
     if placement is None:
         reason, over = why_unplaced(ledger, pod, trial, excluded)
-        evicting = None
+        evicting, elsewhere = None, False
         if isinstance(priority, int) and policy != "Never":
             plan = likely_plan(ledger, placer, trial, pod, allowed, [*budgets, *companions(spec, None)])
             evicting = (plan.node, tuple(victim.key for victim in plan.victims)) if plan and plan.victims else None
-        return Preview(None, {}, reason, 0, False, evicting, unknown, over)
+            elsewhere = plan is not None and any(victim.node != plan.node for victim in plan.victims)
+        return Preview(None, {}, reason, 0, False, evicting, unknown, over, elsewhere)
 
     replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
     fitting, at_least, reason, over = _replicas(ledger, placer, pod, trial, allowed, replicas, replaced)

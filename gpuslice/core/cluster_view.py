@@ -62,12 +62,14 @@ class Preview:
     replicas_fitting: int
     # Counting stopped early to answer in time, so more replicas may fit.
     at_least: bool = False
-    # When it would wait: the node and the pods (namespace/name) that it could evict, disruption budgets allowing.
+    # When it would wait: its node, and the pods (namespace/name) that it could evict, disruption budgets allowing.
     preemption: tuple[str, tuple[str, ...]] | None = None
     # Constraints that only kube-scheduler weighs, such as "pod affinity".
     not_considered: tuple[str, ...] = ()
     # Set when a cap is why the first replica that does not fit would wait. `used` includes the replicas before it.
     over_quota: OverQuota | None = None
+    # Some of those that it could evict are on other nodes, because a gang goes whole.
+    preempts_elsewhere: bool = False
 
 
 class Turnover(NamedTuple):

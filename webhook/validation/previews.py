@@ -116,4 +116,5 @@ def _preemption(preview: Preview) -> list[str]:
     # Whoever may create a pod can ask for a preview, and need not be allowed to read other namespaces.
     node, victims = preview.preemption
     evicted = counted(len(victims), "lower-priority pod")
-    return [f"it could preempt {evicted} on node {node}, disruption budgets allowing"]
+    where = f"on node {node}{' and elsewhere' * preview.preempts_elsewhere}"
+    return [f"it could preempt {evicted} {where}, disruption budgets allowing"]

@@ -68,11 +68,13 @@ def _foresee(review: Review, kind: WorkloadKind, templates: _Templates, context:
     capped = is_read and has_caps(review.namespace, context.cluster)
     batches = batches_of(review.object, review.group, templates, context.settings) if is_read else []
     outcome.warnings += placed_alone(batches, review, context.settings) + runtime_in_turn(review)
-    if not (review.dry_run or review.present is not None or capped or gangs_of(review, batches, context)):
+    needs_forecast = review.dry_run or review.present is not None or capped
+    if not (needs_forecast or gangs_of(review, batches, context)):
         return
     requests = _with_gpu(templates)
     charged, rollouts, gangs = _plan(review, kind, templates, context)
-    lines, forecasts = preview_rollouts(charged, rollouts, context.cluster, review.namespace, gangs)
+    wanted = charged if needs_forecast else []
+    lines, forecasts = preview_rollouts(wanted, rollouts, context.cluster, review.namespace, gangs)
     warnings = [warning for gang in gangs for warning in gang.warnings()]
     # With no card known, as in `check`, neither is what is used.
     has_cards = bool(context.cluster.card_models())

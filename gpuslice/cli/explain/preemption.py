@@ -7,6 +7,7 @@ from itertools import chain
 from allocator.preemption.victims import Budget
 from allocator.query.preview import preview
 from allocator.scheduling.placer import Placer
+from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.objects import Pod
@@ -20,13 +21,11 @@ def explain_preemption(
 
     The ledger was listed with the user's own permissions, so they may know of every pod in it.
     """
-    node, victims = plan
-    whom = f"{listed(victims)} on {node}"
+    evicted, whom = _victims_of(plan, ledger)
     if budgets is None:
         return f"It may preempt {whom}, if disruption budgets allow; you may not list those.", []
     if allowed := preview(ledger, Placer(ledger), pod["spec"], request, 1, {}, budgets=budgets).preemption:
-        return f"It may preempt {listed(allowed[1])} on {allowed[0]}.", []
-    evicted = [tenant for tenant in ledger.bound.values() if tenant.key in victims]
+        return f"It may preempt {_victims_of(allowed, ledger)[1]}.", []
     covering = [[budget for budget in budgets if budget.covers(victim)] for victim in evicted]
     exceeded = {budget: count for budget, count in Counter(chain(*covering)).items() if count > budget.allowed}
     overlapping = [budget for several in covering if len(several) > 1 for budget in several]
@@ -41,6 +40,13 @@ def explain_preemption(
         return f"It may preempt {whom}, if disruption budgets allow.", []
     stopping = _named(*exceeded, *overlapping)
     return f"Evicting {whom} would make room, but is forbidden by PodDisruptionBudget {stopping}.", [" ".join(steps)]
+
+
+def _victims_of(plan: tuple[str, tuple[str, ...]], ledger: Ledger) -> tuple[list[PodInfo], str]:
+    """The pods, and their names and nodes in words. A gang's other members need not be on the plan's node."""
+    node, victims = plan
+    pods = [pod for pod in ledger.bound.values() if pod.key in victims]
+    return pods, f"{listed(victims)} on {listed([node, *sorted({pod.node for pod in pods} - {node})])}"
 
 
 def _named(*budgets: Budget) -> str:

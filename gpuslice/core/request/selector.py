@@ -219,6 +219,9 @@ def _warn_of_ignored(annotations: dict[str, str], path: str, selection: Selectio
         # The prefix alone would make every key resemble ours.
         ours = [name.removeprefix(names.PREFIX) for name in known]
         close = difflib.get_close_matches(key.removeprefix(names.PREFIX)[:100].lower().removesuffix("name"), ours, n=1)
-        advice = f"did you mean {names.PREFIX}{close[0]}?" if close else f"remove it. Ours are {', '.join(ours)}"
-        message = f"{quoted(key)} is not a gpuslice annotation; {advice}"
+        message = f"{quoted(key)} is not a gpuslice annotation"
+        if close:
+            message += f" and has no effect; did you mean {names.PREFIX}{close[0]}?"
+        else:
+            message += f"; remove it. Ours are {', '.join(ours)}"
         selection.warnings.append(Finding(child(path, MapKey(key[:100])), message))

@@ -23,3 +23,4 @@ def test_explain_names_a_budget_that_only_the_whole_gang_exceeds():
     request, plan = info_of(urgent, ledger).demand.request, preview(ledger, urgent).preemption
     said, (fix,) = explain_preemption(urgent, request, ledger, plan, [Budget("default", {}, 1, name="b")])
     assert "forbidden by PodDisruptionBudget default/b" in said and "allow 2 disruptions" in fix
+    assert "default/w0, default/w1 on a, b would make room" in said

@@ -4,7 +4,19 @@ from gpuslice.core import names
 from gpuslice.core.native_quota import CHARGED
 from tests.builders import MEMORY, node, pod, tenant
 from tests.cluster import gpu_pod
-from tests.webhook.gangs import MIB, OPT_IN, gang, job, leader_worker_set, mpi_job, pytorch_job, replicated, rolling
+from tests.webhook.gangs import (
+    MIB,
+    OPT_IN,
+    gang,
+    job,
+    job_set,
+    leader_worker_set,
+    mpi_job,
+    pytorch_job,
+    replicated,
+    replicated_job,
+    rolling,
+)
 from tests.webhook.objects import quota
 from tests.webhook.reviews import context_of, warnings
 from tests.webhook.updates.test_rollouts import changed, own, replica_set_of, stored
@@ -68,6 +80,8 @@ def test_only_the_first_of_several_groups_is_previewed():
 def test_a_huge_gang_is_not_planned_and_the_preview_says_so():
     assert "4 of 1024 members fit" in preview(job(gang(1024), 1024))
     assert "not considered: that its pods are placed as a gang" in preview(job(gang(1025), 1025))
+    roles = job_set(*(replicated_job(name, gang(600, "g"), 600) for name in "ab"))
+    assert "that its pods are placed as a gang" in preview(roles)
 
 
 def test_a_pod_is_previewed_with_the_members_that_exist():
@@ -129,6 +143,16 @@ def test_a_gang_is_told_of_evictions_only_if_all_of_it_then_fits():
     assert "it could preempt 2 lower-priority pods" in preview(urgent(3), *pair)
     assert "preempt" not in preview(urgent(4), *TWO_TAKEN, pinned)
     assert "preempt" not in preview(urgent(3, preemptionPolicy="Never"), *TWO_TAKEN)
+
+
+def test_victims_are_not_all_said_to_be_on_one_node_if_their_gang_spans_two():
+    def said(second):
+        pair = [member(name, card, gang(2, "low")) for name, card in (("x", "a-0"), ("y", second))]
+        others = [tenant(card, card, MIB, priority=9) for card in sorted({"a-1", "b-0", "b-1"} - {second})]
+        return preview(gpu_pod("p", MIB, priority=5), *pair, *others)
+
+    assert "preempt 2 lower-priority pods on node a, " in said("a-1")
+    assert "preempt 2 lower-priority pods on node a and elsewhere, " in said("b-0")
 
 
 def update(annotations, replicas, strategy, change=changed):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allocator.scheduling.placer import Placer
 from gpuslice.core.gang import COSCHEDULING_GROUP
 from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.settings.install import Settings
@@ -129,6 +130,7 @@ STUCK = {
         "spec.launcherCreationPolicy",
         "once the workers are ready",
     ),
+    "too few for Ray": (ray_job(gang(4)), f"spec.rayClusterSpec.headGroupSpec.{SIZE[5:]}", "only 3 pods"),
     "task": (volcano_job(), "spec.tasks[1].dependsOn", "its 3 members"),
     "submitter": (ray_job(FOUR), "spec.submitterPodTemplate.metadata.annotations", "once the cluster is ready"),
 }
@@ -160,6 +162,8 @@ FINE = {
     "runtime": runtime(),
     "launcher at once": mpi_job(FOUR, 3),
     "launcher not counted": mpi_job(gang(3, "g"), 3, launcherCreationPolicy="WaitForWorkersReady"),
+    "no workers by default": mpi_job(gang(2), None),
+    "Ray may add workers": ray_job(gang(4), enableInTreeAutoscaling=True),
     "task not counted": volcano_job(minAvailable=2),
     "submitter not counted": ray_job(gang(3, "g")),
 }
@@ -251,6 +255,17 @@ def test_a_gang_larger_than_the_cluster_is_warned_of():
     (warning,) = said(job(gang(13), 13))
 
     assert "even with no other pod on the GPU nodes, 12 of 13 members would fit" in warning.message
+
+
+def test_a_real_apply_on_many_nodes_counts_without_the_policy(monkeypatch):
+    context, looks = context_of(*(node(f"n{n}", 16384) for n in range(256)), tenant("x", "n0-0", MIB)), []
+    best = Placer.best
+    monkeypatch.setattr(Placer, "best", lambda *arguments: looks.append(1) or best(*arguments))
+
+    (warning,) = about_gangs(admit(job(gang(257), 257), context)[1])
+
+    assert "256 of 257 members would fit" in warning.message
+    assert len(looks) <= 128 + 8
 
 
 def _paths(value, keys=()):

@@ -77,7 +77,8 @@ def outlooks_of(
     outlooks, work = [], 0
     for members in gangs_of(review, batches, context)[:_MOST_GANGS]:
         outlooks.append(outlook := _outlook(review, members, batches, rollouts, context))
-        if (work := work + members.size + _WORK_OF_A_PLAN) > _MOST_WORK:
+        planned = max(members.size, sum(min(each.pods, members.size) for each in outlook.new))
+        if (work := work + planned + _WORK_OF_A_PLAN) > _MOST_WORK:
             outlook.new = []
     return outlooks
 

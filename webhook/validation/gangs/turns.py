@@ -46,10 +46,10 @@ def in_turn(members: Members, batches: Sequence[Batch], review: Review, cluster:
     # A member that must finish first no longer counts when the others come.
     successors = [batch for batch in members.batches if batch.succeeds]
     ended = [each for each in members.batches if any(each.name in batch.succeeds for batch in successors)]
-    others = len(cluster.gang_members(members.gang)) if review.operation == "CREATE" else 0
+    turns = dict.fromkeys(batch.turn for batch in (held + successors if ended else held))
+    others = len(cluster.gang_members(members.gang)) if turns and review.operation == "CREATE" else 0
     if members.total - sum(map(members.pods_of, {*held, *ended})) + others >= members.size:
         return []
-    turns = dict.fromkeys(batch.turn for batch in (held + successors if ended else held))
     return [endless(members, *turn) for turn in turns if turn]
 
 
