@@ -68,7 +68,7 @@ def forecast(
     stall = None
     if not _all_fit(preview, needed) and (rollout.outdated or rollout.leaving):
         whole = gang(rollout.turnover(rollout.unavailable)) if gang else None
-        stall = _stall(rollout, play, min(whole.size - whole.bound, needed) if whole else 1)
+        stall = _stall(rollout, play, max(1, min(whole.size - whole.bound, needed)) if whole else 1)
     going = sum(map(is_placed, _going(rollout, preview)))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
@@ -134,10 +134,10 @@ def _stall(rollout: Rollout, play: Callable[[int | None], Preview], together: in
         fix += f": even without the old pods, {most} of {counted(rollout.replicas, 'replica')} would fit"
         return Stall("spec", f"a new pod {waits}" if kept else f"its old pods end, and a new one {waits}", fix)
     cause = f"old pods stay until new ones run, and a new one {waits}"
-    # One is usually enough, and each try places every replica.
-    tries = range(0) if _all_fit(play(1), needed) else range(1, needed)
-    least = 1 + bisect_left(tries, True, key=lambda unavailable: _all_fit(play(unavailable), needed))
-    return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(max(least, together))))
+    # The fewest is usually enough, and each try places every replica.
+    tries = range(0) if _all_fit(play(together), needed) else range(together, needed)
+    least = together + bisect_left(tries, True, key=lambda unavailable: _all_fit(play(unavailable), needed))
+    return Stall(rollout.strategy_path, cause, rollout.fix.replace("{unavailable}", str(least)))
 
 
 def _on_each_node(

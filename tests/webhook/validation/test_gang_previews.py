@@ -1,5 +1,6 @@
 """Dry runs of gangs, over the real ledger. test_gangs_on_cluster.py holds them against what then happens."""
 
+from allocator.query.view import LedgerView
 from gpuslice.core import names
 from gpuslice.core.native_quota import CHARGED
 from tests.builders import MEMORY, node, pod, tenant
@@ -161,9 +162,14 @@ def update(annotations, replicas, strategy, change=changed):
     return preview(change(old), *pods, old=old, present=Present(pods, [replica_set_of(old)]))
 
 
-def test_a_rollout_with_room_for_one_more_pod_stalls_if_its_gang_needs_three():
+def test_a_rollout_with_room_for_one_more_pod_stalls_if_its_gang_needs_three(monkeypatch):
+    freed, plan = set(), LedgerView.preview_gang
+    monkeypatch.setattr(LedgerView, "preview_gang", lambda *asked: freed.add(len(asked[-1].gone)) or plan(*asked))
+
     said = update(gang(3), 3, rolling(3, 0))
 
+    # A plan is costly, and none is made for a maxUnavailable below the gang's size.
+    assert freed == {0, 3}
     assert "this rollout will stall" in said
     assert "maxUnavailable: 3}" in said
     assert "stall" not in update({}, 3, rolling(3, 0))
