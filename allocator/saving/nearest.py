@@ -22,6 +22,8 @@ from gpuslice.core.request.model import ALL_CORES, Share
 # Admission shares the event loop, so these bound the time of one choice.
 _NODES_PER_MEMBER, _MORE_NODES, _NODES_PASSED_OVER = 2, 8, 200
 _STEPS = 20_000
+# Members, and pairs of a kind of member and a node.
+_MOST_NEEDED, _MOST_WEIGHED = 512, 4096
 
 
 class Saving(NamedTuple):
@@ -40,12 +42,16 @@ def nearest(
 ) -> Saving | None:
     """Where to save room for `needed` members, or None if they would not fit even once the tenants have gone.
 
+    None too for members that are too many, or too unlike, to weigh in a second.
+
     `kept` is the last choice, which stands unless another is at most half as far. The tenants whose UIDs are in
     `lasting` are taken to stay for ever. Quota is taken as it is now, since room is not saved for want of quota.
     """
     emptied = _Emptied(snapshot, lasting)
     kinds = {member.kind: member for member in members}
     count = _NODES_PER_MEMBER * needed + _MORE_NODES
+    if needed > _MOST_NEEDED or sum(min(count, len(member.nodes)) for member in kinds.values()) > _MOST_WEIGHED:
+        return None
     near = {kind: _near_nodes(member, count, snapshot, emptied) for kind, member in kinds.items()}
     places = _plan([m._replace(nodes=near[m.kind]) for m in members], needed, snapshot, emptied.snapshot, placer)
     best = Saving(tuple(places), distance(places, snapshot)) if places else None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ _STEP_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
 # A new leader keeps the room that the last one saved for this long, while kube-scheduler shows it who waits.
 _INHERITED_SECONDS = 15.0
+_GONE_REMEMBERED = 10_000
 
 
 class Saver:
@@ -50,6 +52,8 @@ class Saver:
         self._wants: dict[Hashable, Want] = {}
         # The UIDs of the single pods that were last refused for room, and by us.
         self._short_of_room: set[str] = set()
+        # kube-scheduler can ask about a pod that the watch has shown deleted, and nothing would end that pod's want.
+        self._gone: OrderedDict[str, None] = OrderedDict()
         # By UID: the condition that each pod should have, and what kube-scheduler would judge its node by.
         self._messages: dict[str, str] = {}
         self._judged_by: dict[str, object] = {}
@@ -70,10 +74,14 @@ class Saver:
     def forget_pod(self, uid: str) -> None:
         self._wants.pop(uid, None)
         self._short_of_room.discard(uid)
+        if self._turns:
+            self._gone[uid] = None
+            if len(self._gone) > _GONE_REMEMBERED:
+                self._gone.popitem(last=False)
 
     def _refused(self, waiter: Waiter) -> None:
         pod = waiter.pod
-        if waiter.for_quota or pod.demand.request is None or pod.uid in self._ledger.bound:
+        if waiter.for_quota or pod.demand.request is None or pod.uid in self._ledger.bound or pod.uid in self._gone:
             self._short_of_room.discard(pod.uid)
         else:
             self._want(pod.uid, (Member(pod, waiter.nodes),), 1, pod.priority, pod.created)

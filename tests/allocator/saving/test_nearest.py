@@ -97,3 +97,11 @@ def test_a_node_whose_cpu_no_gpu_pod_holds_is_passed_over():
     ledger = ledger_of(node("a", 10000), node("b", 10000), plain, with_cpu(tenant("x", "b-0", 9000)))
     saving = choose(ledger, [Member(info_of(with_cpu(pod("p", 8000)), ledger), frozenset("ab"))])
     assert saving.places[0].node == "b"
+
+
+@pytest.mark.parametrize(("step", "is_saved"), [(0, True), (1, False)], ids=["alike", "unlike"])
+def test_nothing_is_saved_for_a_gang_whose_members_are_too_unlike_to_weigh(step, is_saved):
+    ledger = ledger_of(*(node(f"n{index}", 16000) for index in range(70)))
+    pods = [info_of(pod(f"m{index}", 9000 + step * index), ledger) for index in range(64)]
+    members = [Member(each, frozenset(ledger.nodes)) for each in pods]
+    assert bool(nearest(members, len(members), ledger.snapshot(), PLACER)) is is_saved

@@ -188,3 +188,10 @@ def test_a_follower_reads_the_condition_and_a_new_leader_keeps_the_room_until_it
     bench.saver.forget_pod("uid-large")
     assert bench.saved_at(4 * AFTER) == {"large": ["a-0"]}
     assert bench.saved_at(5 * AFTER) == {"small": ["a-0"]}
+
+
+def test_nothing_is_saved_for_a_pod_that_filter_hears_of_after_its_deletion():
+    bench = with_large(*TWO)
+    bench.end("large")
+    bench.filter(pod("large", 8000))
+    assert bench.saved_at(AFTER) == {}
