@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
-from allocator.state.reservation import Stage
 from gpuslice.core.gang import Gang
 
 
@@ -29,9 +28,12 @@ def whole(pods: Iterable[PodInfo], ledger: Ledger) -> list[PodInfo]:
 
 
 def is_being_placed(gang: Gang, ledger: Ledger) -> bool:
-    """Whether a member has a hold or a Binding in flight, which would outlive the eviction of the others."""
+    """Whether a member has room that would outlive the eviction of the others.
+
+    Not so the hold of one that goes alone, which can last for minutes: bind refuses it once the others are going.
+    """
     waiting = ledger.gangs.states[gang].waiting if gang in ledger.gangs.states else ()
-    return any(r.stage is not Stage.CLAIMED for uid in waiting if (r := ledger.reservations.get(uid)))
+    return any(r.is_firm for uid in waiting if (r := ledger.reservations.get(uid)))
 
 
 def are_whole(victims: Iterable[PodInfo], ledger: Ledger) -> bool:
@@ -45,9 +47,8 @@ def are_whole(victims: Iterable[PodInfo], ledger: Ledger) -> bool:
 
 
 def can_be_taken_back(reserved: PodInfo, ledger: Ledger) -> bool:
-    """Whether a stronger pod may have this one's reservation. Not a gang's hold: others may be bound already."""
-    stage = reservation.stage if (reservation := ledger.reservations.get(reserved.uid)) else None
-    return stage is Stage.CLAIMED or (stage is Stage.HELD and gang_of(reserved, ledger) is None)
+    """Whether a stronger pod may have this one's reservation. Not an attempt's: others may be bound already."""
+    return reserved.uid in ledger.reservations and not ledger.reservations[reserved.uid].is_firm
 
 
 def waits_for_gang(pod: PodInfo, ledger: Ledger) -> bool:

@@ -17,7 +17,7 @@ from allocator.state.gangs import GangState
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.gang import Gang
-from gpuslice.kube.errors import KubeError
+from gpuslice.kube.errors import KubeError, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +50,24 @@ class WholeEvictions:
         if not gone and (state := self._ledger.gangs.of(first.uid)):
             state.eviction_stalled = False
         self._under_way.add(first.gang)
+        is_intact = not gone
         try:
             marked = await for_each(unit, lambda pod: self._evictor.mark(pod, gone or first.uid))
-            if not (all(marked) and self._leadership.term and await self._evict(first, preemptor)):
-                if not gone:
-                    await self._unmark(unit)
+            if not (all(marked) and self._leadership.term):
                 return False
+            try:
+                if not await self._evict(first, preemptor):
+                    return False
+            except (Unavailable, asyncio.CancelledError):
+                is_intact = False
+                raise
+            is_intact = False
             await for_each(rest, lambda pod: self._try_to_evict(pod, preemptor))
             return True
         finally:
+            # Marks that stayed would have the gang evicted if its first member merely finished.
+            if is_intact:
+                await self._unmark(unit)
             self._under_way.discard(first.gang)
 
     async def run(self) -> None:
@@ -72,7 +81,7 @@ class WholeEvictions:
         marked = [state for state in states.values() if any(pod.evicted_after for pod in state.running)]
         self._left = {s.gang: self._left.get(s.gang, (now, now)) for s in marked if s.gang not in self._under_way}
         for gang, (since, due) in list(self._left.items()):
-            if due <= now and gang in states and gang not in self._under_way:
+            if due <= now and self._leadership.term and gang in states and gang not in self._under_way:
                 self._left[gang] = since, now + min(now - since, _LONGEST_RETRY_SECONDS)
                 await self._settle(states[gang], now - since)
 

@@ -1,5 +1,6 @@
 """Room that is set aside for a pod, from the moment of a decision until the API server shows its result."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -33,3 +34,8 @@ class Reservation:
     sending: bool = False
     # Set while the Binding may or may not land: the time by which the API server has abandoned it.
     in_doubt_until: float | None = None
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether a stronger pod must leave it be: a Binding, or a hold in a gang's attempt, which has no expiry."""
+        return self.stage is Stage.BINDING or (self.stage is Stage.HELD and self.expires == math.inf)

@@ -1,6 +1,7 @@
 """Claims, evictions and kube-scheduler's proposals, where gangs take part."""
 
 import asyncio
+import math
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from allocator.gangs.needs import need_of
 from allocator.preemption.budgets import Budget
 from allocator.preemption.victims import STUCK_SECONDS
 from allocator.state.reservation import Stage
+from gpuslice.kube.errors import Throttled, Unavailable
 from tests.allocator.preemption.bench import Bench, gang, in_gang, plain, waiting_gang
 from tests.builders import MEMORY, info_of, node, pod, tenant
 
@@ -200,6 +202,30 @@ def test_a_gang_whose_first_member_stays_is_left_whole():
     assert (bench.evicted, bench.marked, bench.claimed) == ([], [], [])
 
 
+@pytest.mark.parametrize("failing", ["mark", "evict"])
+@pytest.mark.parametrize("error", [Throttled(429, "busy"), Unavailable("down")], ids=["throttled", "unanswered"])
+def test_marks_stay_after_an_error_only_if_the_first_member_may_have_gone(failing, error):
+    async def fail(pod, argument):
+        if failing == "evict" or (pod.name == "launcher" and argument):
+            raise error
+        return await real(pod, argument)
+
+    bench = training()
+    real = getattr(bench, failing)
+    setattr(bench, failing, fail)
+    bench.alone(URGENT)
+    assert bool(bench.marked) == (failing == "evict" and isinstance(error, Unavailable))
+
+
+def test_a_spare_member_that_waits_for_a_volume_does_not_shield_its_gang():
+    bench = training(node("c", 1))
+    (spare,) = in_gang("train", 3, pod("spare", 1))
+    bench.ledger.observe_pod(spare)
+    bench.ledger.reserve(info_of(spare, bench.ledger), "c", ((0,),), Stage.HELD, time.monotonic() + 600)
+    bench.alone(URGENT)
+    assert sorted(bench.evicted) == ["launcher", "w0", "w1"]
+
+
 def test_marks_of_an_eviction_that_never_began_are_taken_back():
     bench = training()
     bench.objects["uid-w1"]["status"]["conditions"] = [{"type": "gpuslice.io/evicted-after", "message": "uid-w0"}]
@@ -233,7 +259,7 @@ class TestProposals:
             (late,) = in_gang("train", 3, pod("late", 1))
             bench.ledger.observe_node(node("c", 10))
             bench.ledger.observe_pod(late)
-            bench.ledger.reserve(info_of(late, bench.ledger), "c", ((0,),), Stage.HELD, 0)
+            bench.ledger.reserve(info_of(late, bench.ledger), "c", ((0,),), Stage.HELD, math.inf)
         proposal = {"c": ["late"]} if cause == "unbound victim" else {"a": ["w0"]}
         assert bench.propose(pod("p", wanted, priority=100), **proposal) == []
         assert bench.evicted == [] and "p" not in bench.claimed and ("gang_stays", "p") in bench.told

@@ -1,5 +1,6 @@
 """Whom a search picks, where the victim or the preemptor is a gang."""
 
+import math
 import random
 
 import pytest
@@ -67,7 +68,7 @@ def test_a_group_of_unknown_size_is_no_gang():
 def test_a_gang_that_is_being_bound_loses_neither_its_pods_nor_its_holds(stage):
     first, second = gang("train", tenant("w0", "a-0", 10), pod("w1", 10))
     ledger = ledger_of(node("a", 10, 10), first, second)
-    ledger.reserve(info_of(second, ledger), "a", ((1,),), stage, 0)
+    ledger.reserve(info_of(second, ledger), "a", ((1,),), stage, math.inf)
     assert evictions(ledger, [URGENT]) is None
 
 
