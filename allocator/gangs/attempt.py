@@ -168,7 +168,7 @@ class Attempt:
     def check(self, now: float, last_call: float, patience: float) -> None:
         """Aborts if a booking is gone, or a deadline has passed. `last_call` is the time of the last filter call."""
         quiet = now - self.progressed_at
-        if lost := next((uid for uid in self.unbound if uid not in self._ledger.reservations), None):
+        if lost := next((uid for uid in self.unbound if not self._has_room(uid)), None):
             self.abort(f"{self.unbound[lost].pod.name} was deleted, or lost its room", lost)
         elif self.committed:
             if quiet > patience:
@@ -263,7 +263,11 @@ class Attempt:
         return self._ledger.reservations[uid].pod.node
 
     def _is_booked(self, uid: str) -> bool:
-        return not self.has_ended and uid in self.unbound and self._ledger.is_unsent(uid)
+        return not self.has_ended and uid in self.unbound and self._has_room(uid) and self._ledger.is_unsent(uid)
+
+    def _has_room(self, uid: str) -> bool:
+        """Not so with a claim, which overlaps its victims."""
+        return uid in self._ledger.reservations and not self._ledger.is_claimant(uid)
 
     def _tie(self, uid: str) -> GangTie:
         """Each member names the next few, in a ring. So while some are bound and some wait, a bound one names one."""

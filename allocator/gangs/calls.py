@@ -28,9 +28,9 @@ class GangCalls:
         # One list at a time, since a namespace can have thousands of finished pods.
         self._listing = asyncio.Lock()
 
-    async def wake(self, pods: Iterable[PodInfo], on_woken: Callable[[], None] = lambda: None) -> bool:
-        """Has kube-scheduler try the pods again. Returns whether every nudge got through."""
-        queue, failures = iter(pods), []
+    async def wake(self, pods: Iterable[PodInfo], on_woken: Callable[[], None]) -> dict[str, KubeError]:
+        """Has kube-scheduler try the pods again. Returns the failures, by UID."""
+        queue, failures = iter(pods), dict[str, KubeError]()
 
         async def work() -> None:
             for pod in queue:
@@ -38,12 +38,12 @@ class GangCalls:
                     await nudge(self._kube, pod.namespace, pod.name)
                     on_woken()
                 except KubeError as error:
-                    failures.append(f"{pod.key}: {error}")
+                    if not failures:
+                        log.warning("could not wake %s: %s", pod.key, error)
+                    failures[pod.uid] = error
 
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
-        if failures:
-            log.warning("could not wake %s", failures[0])
-        return not failures
+        return failures
 
     async def finished(self, gang: Gang) -> list[Pod]:
         """The members that have succeeded or failed, which the pod watch leaves out. Raises KubeError."""

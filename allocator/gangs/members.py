@@ -16,6 +16,21 @@ from allocator.state.predicates import exclusions
 from gpuslice.core.rawjson import Json, mapping
 
 _SPECS_KEPT = 256
+# Each kind of member is matched against every node and member, at some microseconds each, on admission's event loop.
+_MOST_WORK = 400_000
+_TERMS_PER_KIND, _BYTES_PER_KIND = 4, 4096
+
+
+def why_too_intricate(ready: Sequence[Waiting], offered: Mapping[str, frozenset[str]], ledger: Ledger) -> str:
+    """Why planning these members would hold up the process, or nothing. One with many terms counts as several kinds."""
+    kinds = {(each.pod.demand, offered.get(each.pod.uid), orjson.dumps(each.spec)): each.spec for each in ready}
+    weight = 0
+    for (*_, written), spec in kinds.items():
+        terms = orjson.dumps([spec.get("affinity"), spec.get("topologySpreadConstraints")]).count(b"{")
+        weight += 1 + terms // _TERMS_PER_KIND + len(written) // _BYTES_PER_KIND
+    if weight * (sum(bool(node.info.cards) for node in ledger.nodes.values()) + len(ready)) <= _MOST_WORK:
+        return ""
+    return "the search for places would take too long; make its members more alike, shorten their affinity, or split it"
 
 
 class MemberNodes:
@@ -30,6 +45,8 @@ class MemberNodes:
         """The members as `plan_gang` takes them. Each favours the node where it has room reserved."""
         rules = rules_among([(each.spec, each.labels) for each in ready], ready[0].pod.namespace)
         limits = spread_limits(ready, self._ledger)
+        if self._version != self._ledger.nodes_version or len(self._selected) > _SPECS_KEPT + len(ready):
+            self._version, self._selected = self._ledger.nodes_version, {}
         snapshot, reservations = self._ledger.snapshot(), self._ledger.reservations
 
         @cache
@@ -57,8 +74,6 @@ class MemberNodes:
 
     def _selected_by(self, spec: Json) -> frozenset[str]:
         """The GPU nodes that the pod's selectors and tolerations allow."""
-        if self._version != self._ledger.nodes_version or len(self._selected) > _SPECS_KEPT:
-            self._version, self._selected = self._ledger.nodes_version, {}
         key = orjson.dumps(
             [spec.get("nodeSelector"), mapping(spec, "affinity", "nodeAffinity"), spec.get("tolerations")]
         )

@@ -48,12 +48,14 @@ def left_unbound(state: GangState) -> set[str]:
     return {peer for peers in state.peers.values() for peer in peers if peer in state.waiting}
 
 
-def count_succeeded(state: GangState, finished: Iterable[Pod]) -> int:
+def count_succeeded(state: GangState, finished: Iterable[Pod], size: int | None) -> int:
     """How many of the gang's finished pods have succeeded, leaving out those of an earlier run under the same name.
 
     A pod is of this run if it has a waiting member's controller, or was placed together with one that has.
+    Bare pods cannot be told apart, so each `size` of them are taken for a run that is over.
     """
     owners = {each.owner for each in state.waiting.values()}
     pods = [(controller_uid(pod) in owners, gang_tie_of(pod), mapping(pod, "status").get("phase")) for pod in finished]
     attempts = {tie.attempt for is_ours, tie, _ in pods if is_ours and tie}
-    return sum(phase == "Succeeded" for is_ours, tie, phase in pods if is_ours or (tie and tie.attempt in attempts))
+    count = sum(phase == "Succeeded" for is_ours, tie, phase in pods if is_ours or (tie and tie.attempt in attempts))
+    return count % size if size and owners == {""} else count

@@ -5,23 +5,24 @@ import math
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from allocator import metrics
 from allocator.binding.binder import Binder
 from allocator.gangs import reasons
-from allocator.gangs.attempt import Attempt, room_for
-from allocator.gangs.members import MemberNodes
+from allocator.gangs.attempt import QUEUED_SECONDS, Attempt, room_for
+from allocator.gangs.entry import Entry
+from allocator.gangs.members import MemberNodes, why_too_intricate
 from allocator.gangs.needs import Need, left_unbound, need_of
 from allocator.gangs.planning import GangPlan, Member, plan_gang
 from allocator.gangs.reasons import Cause, Wait
 from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
 from allocator.scheduling.placer import Placer
-from allocator.state.gangs import GangState
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
+from gpuslice.core.confinement import confined
+from gpuslice.core.errors import GpusliceError
 from gpuslice.core.gang import Convention, Gang
 
 log = logging.getLogger(__name__)
@@ -37,57 +38,6 @@ _FAILURES_BEFORE_NO_HELP = 3
 _OTHERS_SECONDS = 0.1
 # A gang that does not fit is planned at most this part of the time.
 _PLANNING_PART = 0.1
-
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    """What the leader knows of one gang besides its members. Times are monotonic."""
-
-    state: GangState
-    # None while its members are placed alone.
-    wait: Wait | None = None
-    wait_since: float = 0.0
-    attempt: Attempt | None = None
-    # By UID: the nodes that kube-scheduler last passed, and the headline with which we then refused the member.
-    offered: dict[str, frozenset[str]] = field(default_factory=dict)
-    told: dict[str, str] = field(default_factory=dict)
-    # Every member has been woken that had yet to hear of `wait`.
-    is_told: bool = False
-    # When `wait` must be decided again, and the count of freed room that it has taken into account.
-    due: float = 0.0
-    freed: int = -1
-    rest_until: float = 0.0
-    # The state's counters as last seen, and when they last grew.
-    joined: int = 0
-    lost: int = 0
-    joined_at: float = -math.inf
-    lost_at: float = -math.inf
-    # Attempts that have failed in a row.
-    failures: int = 0
-    failure: str = ""
-    retry_at: float = 0.0
-    has_yielded: bool = False
-    # Nudges do not reach its members, so it is attempted only when kube-scheduler brings one.
-    unwakeable: bool = False
-    # How many members have succeeded. None until that has been looked up for the present members.
-    succeeded: int | None = None
-    # The members that a partial gang was left without, and when its bound ones are evicted for that.
-    owed: set[str] = field(default_factory=set)
-    evict_at: float = math.inf
-    is_evicting: bool = False
-    # The UIDs of those that have been told that they could not be evicted.
-    blocked: set[str] = field(default_factory=set)
-
-    @property
-    def gang(self) -> Gang:
-        return self.state.gang
-
-    @property
-    def rank(self) -> tuple[bool, int, float, Gang]:
-        """Partial gangs go first, then the highest priority, then the oldest."""
-        pods = [each.pod for each in self.state.waiting.values()]
-        priority, created = min((p.priority for p in pods), default=0), min((p.created for p in pods), default=0)
-        return not self.owed, -priority, created, self.gang
 
 
 class _Fit(NamedTuple):
@@ -218,15 +168,31 @@ class GangQueue:
         if entry.is_evicting or now < entry.retry_at:
             entry.due = math.inf if entry.is_evicting else entry.retry_at
             return reasons.for_retry(gang, entry.failure)
-        # 3. Leave out the members that kube-scheduler refuses. A partial gang is completed by those that it names.
-        members = self._nodes.members(need.ready[: need.together] if entry.owed else need.ready, entry.offered)
+        # 3. Plan.
+        try:
+            with confined("a member"):
+                found = self._fit(entry, need)
+        except GpusliceError as error:
+            return reasons.for_unplannable(gang, str(error))
+        if isinstance(found, Wait):
+            return found
+        # 4. Let others go first.
+        priority = found.members[need.together - 1].pod.priority
+        return reasons.for_turn(gang) if self._must_yield(entry, priority, in_filter) else found
+
+    def _fit(self, entry: Entry, need: Need) -> Wait | _Fit:
+        """Plans the members that kube-scheduler does not refuse. A partial gang is completed by those that it names."""
+        gang, ready = entry.gang, need.ready[: need.together] if entry.owed else need.ready
+        if too_much := why_too_intricate(ready, entry.offered, self._ledger):
+            return reasons.for_unplannable(gang, too_much)
+        members = self._nodes.members(ready, entry.offered)
         refused = self._refused(entry, members)
         is_refused = len(members) - len(refused) < need.together
         members = members if is_refused else [member for member in members if member.pod.uid not in refused]
-        # 4. Plan. Nobody saves or makes room for a gang that could not use it.
         plan = self._plan(entry, members, need.together)
         if isinstance(plan, Wait):
             entry.has_yielded = False
+            # Nobody saves or makes room for a gang that could not use it.
             if is_refused or entry.failures >= _FAILURES_BEFORE_NO_HELP:
                 self._unplaced.remove(entry.gang)
             else:
@@ -234,12 +200,7 @@ class GangQueue:
                 for_quota, offered = plan.cause is Cause.QUOTA, dict(entry.offered)
                 self._unplaced.add(UnplacedGang(gang, tuple(members), need.together, for_quota, may_preempt, offered))
             return plan
-        if is_refused:
-            return reasons.for_member(gang, min(refused.values()))
-        # 5. Let others go first.
-        if self._must_yield(entry, members[need.together - 1].pod.priority, in_filter):
-            return reasons.for_turn(gang)
-        return _Fit(need, members, plan)
+        return reasons.for_member(gang, min(refused.values())) if is_refused else _Fit(need, members, plan)
 
     def _refused(self, entry: Entry, members: list[Member]) -> dict[str, str]:
         """By UID, the names of the members that kube-scheduler has tried without passing any node for them."""
@@ -269,10 +230,13 @@ class GangQueue:
         now = time.monotonic()
         if entry.owed:
             return False
-        if entry.unwakeable and not in_filter:
+        if now < entry.unwakeable_until and not in_filter:
+            entry.due = entry.unwakeable_until
             return True
         # Gangs whose members keep each other out would fail together again, so second tries are made one at a time.
-        if entry.failures and any(other.attempt and other.failures for other in self.entries.values()):
+        # Not for long, or gangs that always fail would keep the others from theirs.
+        is_second_try = entry.failures and now < entry.retry_at + QUEUED_SECONDS
+        if is_second_try and any(other.attempt and other.failures for other in self.entries.values()):
             entry.due = now + _YIELD_SECONDS / 4
             return True
         # In filter, kube-scheduler has already taken the pods in order of priority.
@@ -319,7 +283,7 @@ class GangQueue:
         log.info("gave up an attempt at a gang", extra={"gang": entry.gang.name, "cause": attempt.failure})
         if attempt.committed and attempt.founds:
             self._owe(entry, attempt.unbound.keys() | (entry.owed - set(attempt.members)), since=attempt.progressed_at)
-        if attempt.culprit in attempt.absent and not entry.unwakeable:
+        if attempt.culprit in attempt.absent and not entry.unwakeable_until:
             entry.offered.pop(attempt.culprit, None)
         entry.failures, entry.failure = entry.failures + 1, attempt.failure
         if not entry.owed or entry.failures > 1:

@@ -73,6 +73,10 @@ def for_retry(gang: Gang, failure: str) -> Wait:
     return _wait(gang, Cause.REFUSED, f"waits to be tried again, because {failure}")
 
 
+def for_unplannable(gang: Gang, why: str) -> Wait:
+    return _wait(gang, Cause.REFUSED, f"cannot be planned: {why}")
+
+
 def for_saved(gang: Gang, saved: Sequence[PodInfo]) -> Wait:
     return _wait(gang, Cause.ROOM, "has no room beyond what is saved for a longer wait", f": {describe_saved(saved)}")
 

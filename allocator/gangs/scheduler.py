@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 
 from allocator import metrics
 from allocator.binding.binder import Binder, BindRefused
+from allocator.binding.fencing import NudgeRefused
 from allocator.binding.leadership import Leadership
 from allocator.gangs.attempt import Attempt
 from allocator.gangs.calls import GangCalls
+from allocator.gangs.entry import Entry
 from allocator.gangs.groups import GroupSizes
 from allocator.gangs.needs import count_succeeded
-from allocator.gangs.queue import Entry, GangQueue
+from allocator.gangs.queue import GangQueue
 from allocator.gangs.reasons import Cause, for_turn
 from allocator.gangs.unplaced import UnplacedGangs
 from allocator.scheduling.other_devices import nodes_lacking_devices
@@ -120,6 +123,7 @@ class GangScheduler:
                 return FilterResult(feasible)
             attempt.abort(f"kube-scheduler passed {member.pod.name} only for nodes without GPU room", uid)
         # 4. Refuse any other.
+        self._drop_own_hold(uid)
         _, headline, detail = entry.wait or for_turn(gang)
         entry.told[uid] = headline
         reason = self._steady.word(pod, Reason(headline + detail, (headline,))) if detail else headline
@@ -137,6 +141,7 @@ class GangScheduler:
             await entry.attempt.bind(uid, node)
             return True
         if (need := self._queue.need(entry)) and (need.together or need.missing):
+            self._drop_own_hold(uid)
             cause = entry.failure or "it has changed since this pod's node was chosen"
             raise BindRefused(f"gang {state.gang} will be tried again, because {cause}")
         return False
@@ -193,7 +198,7 @@ class GangScheduler:
         if is_short and is_quiet and entry not in self._looking_up:
             self._looking_up.add(entry)
             self._spawn(self._count_succeeded(entry))
-        if not entry.is_told:
+        if not entry.is_told and entry.retell_at <= now:
             self._retell(entry, now)
 
     def _retell(self, entry: Entry, now: float) -> None:
@@ -217,8 +222,13 @@ class GangScheduler:
         now = time.monotonic()
         if entry.offered.get(uid) != offered:
             entry.offered[uid], entry.due = shared_set(offered), 0.0
-        if (self._queue.is_due(entry, now) or entry.unwakeable) and now >= entry.rest_until:
+        if (self._queue.is_due(entry, now) or entry.unwakeable_until) and now >= entry.rest_until:
             self._queue.decide(entry, in_filter=True)
+
+    def _drop_own_hold(self, uid: str) -> None:
+        """Releases the room that a member was given while it could still go alone."""
+        if (held := self._ledger.reservations.get(uid)) and not held.is_firm and not self._ledger.is_claimant(uid):
+            self._ledger.release(uid)
 
     def _is_unseen(self, uid: str, gang: Gang) -> bool:
         state = self._ledger.gangs.of(uid)
@@ -260,11 +270,21 @@ class GangScheduler:
 
         # Checked as late as can be, since a nudge makes a member's Binding conflict.
         asleep = (pod for pod in pods if not attempt or not (attempt.has_ended or pod.uid in attempt.passed))
-        entry.unwakeable = not await self._calls.wake(asleep, note_progress)
+        failures = await self._calls.wake((pod for pod in asleep if self._leadership.term), note_progress)
+        if not failures:
+            entry.unwakeable_until = 0.0
+        elif all(isinstance(error, NudgeRefused) for error in failures.values()):
+            entry.unwakeable_until = math.inf
+        else:
+            # That may pass, and nothing else would bring these members back for five minutes.
+            entry.unwakeable_until = entry.retell_at = time.monotonic() + _RETRY_SECONDS
+            entry.told.update(dict.fromkeys(failures, ""))
+            entry.is_told = False
 
     def _report(self, entry: Entry, attempt: Attempt) -> None:
         waiting = entry.state.waiting
-        if member := waiting.get(attempt.culprit) or next(iter(waiting.values()), None):
+        member = waiting.get(attempt.culprit) or next(iter(waiting.values()), None)
+        if member and self._leadership.term:
             message = f"Gang {entry.gang} gave up its room and will be tried again, because {attempt.failure}"
             self._spawn(self._calls.warn(member.pod, "GangAborted", message))
 
@@ -273,7 +293,8 @@ class GangScheduler:
         try:
             finished = await self._calls.finished(entry.gang)
             if members == (entry.joined, entry.lost):
-                entry.succeeded, entry.due = count_succeeded(entry.state, finished), 0.0
+                size = self._ledger.gangs.size(entry.gang)
+                entry.succeeded, entry.due = count_succeeded(entry.state, finished, size), 0.0
         except KubeError as error:
             log.warning("cannot list the finished members of gang %s: %s", entry.gang, error)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from allocator.gangs.members import MemberNodes
+from allocator.gangs.members import MemberNodes, why_too_intricate
 from allocator.gangs.needs import left_unbound, need_of
 from allocator.gangs.planning import GangPlan, Member, plan_gang
 from allocator.preemption.budgets import Budget
@@ -79,6 +79,8 @@ def preview_gang(
 
     # 2. Plan them, as if their own reservations had not been made.
     waiting = need.ready + need.ready[-1:] * missing
+    if too_much := why_too_intricate(waiting, {}, ledger):
+        return replace(found, shortfall=too_much)
     members, free = MemberNodes(ledger).members(waiting, {}), after_turnover(turnover, ledger, ledger.nodes)
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
         free.release(reservation.pod)

@@ -68,4 +68,4 @@ async def count_finished(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> d
             for pod in page["items"]:
                 if (membership := membership_of(pod, ledger.settings)) and membership.gang in short:
                     finished[membership.gang].append(pod)
-    return {gang: count_succeeded(state, finished[gang]) for gang, state in short.items()}
+    return {gang: count_succeeded(state, finished[gang], ledger.gangs.size(gang)) for gang, state in short.items()}

@@ -48,12 +48,6 @@ def queued_pod(pod: Pod, info: PodInfo) -> QueuedPod:
     return QueuedPod(info, pod["metadata"]["resourceVersion"], constraints if judged else None, has_preferences(spec))
 
 
-def was_refused(pod: Pod) -> bool:
-    """Whether kube-scheduler has tried the pod and failed."""
-    conditions = sequence(pod, "status", "conditions")
-    return any(each.get("type") == "PodScheduled" and each.get("reason") != "SchedulingGated" for each in conditions)
-
-
 def _needs_other_filters(spec: Json) -> bool:
     """Whether the pod's nodes depend on volumes, ports, claims or other pods, which only kube-scheduler follows."""
     containers = (*sequence(spec, "initContainers"), *sequence(spec, "containers"))

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from allocator import metrics
-from allocator.scheduling.active_queue import ActiveQueue, queued_pod, was_refused
+from allocator.scheduling.active_queue import ActiveQueue, queued_pod
 from allocator.scheduling.lookahead import Lookahead
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo, unbound_pod_info
@@ -22,6 +22,7 @@ from allocator.state.reservation import Stage
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.objects import Pod
+from gpuslice.core.pods import was_refused
 from gpuslice.core.rawjson import mapping, sequence
 from gpuslice.core.settings.install import NominationSettings
 from gpuslice.kube.client import Kube

@@ -10,6 +10,7 @@ from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.objects import Pod
+from gpuslice.core.pods import controller_of, was_refused
 from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.settings.install import Settings
 
@@ -162,14 +163,10 @@ def waiting_member(pod: Pod, settings: Settings) -> Waiting:
         mapping(pod, "metadata", "labels"),
         ours=is_routed and info.demand.request is not None and not problems,
         gated=bool(spec.get("schedulingGates")),
-        tried=any(
-            each.get("type") == "PodScheduled" and each.get("reason") != "SchedulingGated"
-            for each in sequence(pod, "status", "conditions")
-        ),
+        tried=was_refused(pod),
         owner=controller_uid(pod),
     )
 
 
 def controller_uid(pod: Pod) -> str:
-    owners = sequence(pod, "metadata", "ownerReferences")
-    return next((str(owner.get("uid")) for owner in owners if owner.get("controller")), "")
+    return str(controller_of(pod).get("uid", ""))

@@ -120,6 +120,12 @@ def is_ready(obj: Mapping[str, object]) -> bool:
     return condition(obj, "Ready").get("status") == "True"
 
 
+def was_refused(pod: Mapping[str, object]) -> bool:
+    """Whether kube-scheduler has tried the pod and failed."""
+    conditions = sequence(pod, "status", "conditions")
+    return any(each.get("type") == "PodScheduled" and each.get("reason") != "SchedulingGated" for each in conditions)
+
+
 def controller_of(obj: Mapping[str, object]) -> Json:
     return next((owner for owner in sequence(obj, "metadata", "ownerReferences") if owner.get("controller")), {})
 

@@ -16,7 +16,10 @@ from allocator.gangs.needs import count_succeeded
 from allocator.gangs.queue import GangQueue
 from allocator.gangs.reasons import Cause
 from allocator.gangs.unplaced import UnplacedGangs
+from allocator.query.gangs import preview_gang
 from allocator.scheduling.placer import Placer
+from allocator.state.info import REQUIRED
+from allocator.state.reservation import Stage
 from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, GangTie, Grant, gang_tie_of
 from gpuslice.core.errors import GpusliceError
@@ -280,7 +283,7 @@ def test_only_succeeded_members_of_this_run_count():
     waiting["metadata"]["ownerReferences"] = [{"controller": True, "uid": "job"}]
     bench.create(waiting)
     pods = [("Succeeded", "job", "2"), ("Failed", "job", "2"), ("Succeeded", "sibling", "2"), ("Succeeded", "old", "1")]
-    assert count_succeeded(bench.entry("a").state, [finished(n, *each) for n, each in enumerate(pods)]) == 2
+    assert count_succeeded(bench.entry("a").state, [finished(n, *each) for n, each in enumerate(pods)], 4) == 2
 
 
 def test_a_copied_record_ties_no_pod():
@@ -355,3 +358,59 @@ async def test_a_gang_stays_partial_while_one_binding_is_in_doubt_and_is_looked_
     assert bench.queue.is_due(entry, clock.now + 1)
     await bench.place("a")
     assert bench.bound() == {"a": 3} and not entry.owed
+
+
+@pytest.mark.parametrize(("succeeded", "counted"), [(2, 2), (3, 0), (5, 2)])
+def test_bare_pods_of_a_run_that_is_over_do_not_count_for_the_next(succeeded, counted):
+    bench = Bench(node("n", 10))
+    bench.create(member("a", 9, 3))
+    done = [{**member("a", index, 3), "status": {"phase": "Succeeded"}} for index in range(succeeded)]
+    assert count_succeeded(bench.entry("a").state, done, 3) == counted
+
+
+async def test_a_claim_is_never_bound_in_place_of_a_booking():
+    bench = Bench(node("n", 10, 10))
+    bench.create(*members("a", 2))
+    attempt = bench.decide("a").attempt
+    info = attempt.unbound["uid-a-1"].pod
+    bench.ledger.release(info.uid)
+    bench.ledger.reserve(info, "n", ((0,),), Stage.CLAIMED, 0)
+    assert await attempt.filter(bench.pods[info.uid], ["n"], False) == []
+    attempt.check(time.monotonic(), time.monotonic(), 30)
+    assert "lost its room" in attempt.failure
+
+
+def test_gangs_that_keep_failing_hold_up_the_second_try_of_another_only_for_a_while(clock):
+    bench = Bench(node("n", 10, 10, 10, 10))
+    for gang in "ab":
+        bench.create(*members(gang, 2))
+        bench.decide(gang).attempt.abort("it failed")
+    clock.now += 1
+    assert bench.decide("a").attempt and not bench.decide("b").attempt
+    clock.now += attempts.QUEUED_SECONDS
+    assert bench.decide("b").attempt
+
+
+@pytest.mark.parametrize("odd", ["unlike", "affinity"])
+def test_a_gang_that_would_take_too_long_to_plan_is_told_so(odd, monkeypatch):
+    monkeypatch.setattr("allocator.gangs.members._MOST_WORK", 100)
+    bench = Bench(node("n", *[100] * 24))
+    terms = [{"matchExpressions": [{"key": f"k{n}", "operator": "DoesNotExist"}]} for n in range(20)]
+    affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+    bench.create(*members("plain", 12))
+    for index in range(12):
+        oddity = {"limits": 1 + index} if odd == "unlike" else {"affinity": affinity}
+        bench.create(member("a", index, 12, **oddity))
+    assert "make its members more alike" in bench.decide("a").wait.headline
+    previewed = preview_gang(bench.ledger, Placer(bench.ledger), bench.entry("a").gang, 12)
+    assert not previewed.fits and "make its members more alike" in previewed.shortfall
+    assert bench.decide("plain").attempt and not bench.unplaced.gangs
+
+
+def test_a_gang_that_breaks_the_planner_harms_only_itself(monkeypatch):
+    bench = Bench(node("n", 10, 10))
+    bench.create(*members("a", 2))
+    with monkeypatch.context() as patch:
+        patch.setattr("allocator.gangs.members.rules_among", lambda *_: 1 / 0)
+        assert "ZeroDivisionError" in bench.decide("a").wait.headline
+    assert bench.decide("a").attempt

@@ -9,7 +9,7 @@ import pytest
 
 from allocator.binding.binder import Binder
 from allocator.extender import Extender
-from allocator.scheduling.active_queue import ActiveQueue, queued_pod, was_refused
+from allocator.scheduling.active_queue import ActiveQueue, queued_pod
 from allocator.scheduling.lookahead import still_fits
 from allocator.scheduling.nomination import FIELD_MANAGER, Nominator, our_nomination, pays
 from allocator.state.fit import fit
@@ -17,6 +17,7 @@ from allocator.state.info import REQUIRED, unbound_pod_info
 from allocator.state.predicates import PREFERRED
 from allocator.state.reservation import Stage
 from gpuslice.core import names
+from gpuslice.core.pods import was_refused
 from gpuslice.core.settings.install import NominationSettings
 from tests.allocator.scheduling.test_quota import MEMORY_CAP, Bench
 from tests.builders import CORES, COUNT, MEMORY, info_of, ledger_of, node, pod, tenant
