@@ -67,7 +67,8 @@ def preview(
     try:
         placement = placer.best(snapshot.within_quota(pod), roomy, snapshot)
         # Only a pod that fits is kept out by saved room. Any other may preempt as if there were none.
-        if saved := ledger.saved_from(pod) if placement else []:
+        is_own = not ledger.saved.pods.keys().isdisjoint(turnover.waiting)
+        if saved := ledger.saved_from(pod) if placement and not is_own else []:
             snapshot = ledger.open_to(pod, snapshot)
             rooms = placer.rooms_seen_by(demand, allowed, snapshot)
             if (placement := placer.best(snapshot.within_quota(pod), roomy, snapshot)) is None:

@@ -81,6 +81,8 @@ class Turnover(NamedTuple):
     replaced: tuple[str, ...] = ()
     # Every GPU pod that is terminating has gone too, whoever owns it.
     eventually: bool = False
+    # These have no node yet, and the new pods stand for them. So room that is saved for them is open to the new pods.
+    waiting: tuple[str, ...] = ()
 
 
 NO_TURNOVER = Turnover()

@@ -96,12 +96,13 @@ class Rollout:
     def turnover(self, unavailable: int | None) -> Turnover:
         """Which pods go when, if that many replicas may be missing."""
         leaving, outdated = uids(self.leaving), uids(self.outdated)
+        waiting = uids(pod for pod in (*self.current, *self.outdated, *self.leaving) if not is_placed(pod))
         if unavailable is None or not outdated:
-            return Turnover(leaving)
+            return Turnover(leaving, waiting=waiting)
         spare = len(outdated) - self.needed + unavailable
         if spare >= 0:
-            return Turnover(leaving + outdated[:spare], outdated[spare:])
-        return Turnover(leaving, ("",) * min(-spare, _MOST_PLACED) + outdated)
+            return Turnover(leaving + outdated[:spare], outdated[spare:], waiting=waiting)
+        return Turnover(leaving, ("",) * min(-spare, _MOST_PLACED) + outdated, waiting=waiting)
 
 
 class Sorted(NamedTuple):

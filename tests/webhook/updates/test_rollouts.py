@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from allocator.state.predicates import exclusions
 from gpuslice.core import names
+from gpuslice.core.allocation import Allocation, Grant
 from tests.builders import node, pod, tenant
 from tests.cluster import container
 from tests.webhook.objects import deployment, every_kind, inference_service, manifest
@@ -343,3 +344,15 @@ def test_a_selector_is_written_as_the_api_server_reads_it():
 
     assert CONTROLLERS["apps", "Deployment"].selector(workload) == "app=web,a notin (x,y),!b"
     assert CONTROLLERS["", "ReplicationController"].selector(controller) == "app=web"
+
+
+@pytest.mark.parametrize("owner", ["set", "another"])
+def test_room_that_is_saved_for_the_workloads_own_new_pod_is_not_counted_against_it(owner):
+    old = stored(deployment(14000, replicas=1))
+    waiting = own("new", 14000, owner, card=None)
+    record = Allocation("uid-new", "n", {"c0": (Grant("n-0", 14000),)})
+    waiting["status"]["conditions"].append({"type": names.ROOM_SAVED, "message": record.encode()})
+
+    text = said(changed(old), old, [own("p", 14000, "set"), waiting], [replica_set_of(old)])
+
+    assert ("maxUnavailable: 1" if owner == "set" else "even without the old pods, 0 of 1") in text
