@@ -1,6 +1,7 @@
 """Warnings, previews, `explain` and `status` of gangs, held against what the real controllers then do."""
 
 import re
+import shlex
 from collections import Counter
 
 import pytest
@@ -13,7 +14,7 @@ from tests.builders import MEMORY
 from tests.cli.support import run, run_json
 from tests.cluster import gpu_pod, wait_for
 from tests.webhook.gangs import MIB, gang, job, pod_group, replicated, rolling
-from tests.webhook.objects import definition_of, quota
+from tests.webhook.objects import definition_of, manifest, quota
 from tests.webhook.updates.test_updates_on_cluster import preview, send
 
 
@@ -93,6 +94,24 @@ def test_a_gang_goes_where_its_preview_says_and_a_second_waits_whole(cluster):
     assert "although" not in run(cluster.kubeconfig, "explain", "job/second").stdout
     (reason,) = reasons(cluster)
     assert reason.startswith(f"gang 'Job/second': {only_one}")
+
+
+def test_explain_follows_a_job_through_suspension_a_cordon_and_the_loss_of_its_pods(cluster):
+    send(cluster, job(gang(3), 3, suspend=True))
+    report = explained(cluster, "job/sample")
+    assert report["summary"] == "is suspended, so it has no pod"
+
+    cluster.kubectl("cordon", "b")
+    try:
+        cluster.kubectl(*shlex.split(re.search("`kubectl (.*)`", report["fixes"][0])[1]))
+        refused(cluster, 3, "2 of its 3 waiting members would fit")
+        assert "Run `kubectl uncordon` on b." in explained(cluster, "job/sample")["fixes"]
+    finally:
+        cluster.kubectl("uncordon", "b")
+    wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
+
+    cluster.kubectl("delete", "pods", "--all")
+    assert explained(cluster, "sample")["summary"].startswith("has no pod now, after 3 failures")
 
 
 def test_an_ordered_stateful_set_sticks_as_warned_and_explain_gives_the_same_fix(cluster):
@@ -227,6 +246,22 @@ def test_the_raise_that_explain_gives_is_enough_for_the_whole_gang(cluster):
 
     report = explained(cluster, "job/sample")
     assert (report["quota"]["used"], report["quota"]["wanted"]) == (MIB, 2 * MIB)
+    assert f"with {MIB} MiB used and {2 * MIB} MiB wanted" in report["summary"]
     cluster.kubectl("patch", "resourcequota", "gpu", "-p", re.search("-p '(.*)'", report["fixes"][0])[1])
 
     wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
+
+
+def test_explain_names_the_budget_that_stops_a_gang_from_preempting(cluster):
+    cluster.api.apply(
+        {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "told"}, "value": 7}
+    )
+    send(cluster, job(gang(3), 3, name="low", labels={"app": "low"}))
+    wait_for(lambda: sum(map(is_ready, cluster.pods())) == 3, "the gang to run")
+    spec = {"minAvailable": 2, "selector": {"matchLabels": {"app": "low"}}}
+    budget = cluster.create(manifest("policy/v1", "PodDisruptionBudget", spec, "b"))
+    wait_for(lambda: cluster.api.get(cluster.api.path_of(budget))["status"]["disruptionsAllowed"], "its count")
+    send(cluster, job(gang(2), 2, pod={"priorityClassName": "told"}))
+    refused(cluster, 2, "1 of its 2 waiting members would fit")
+
+    assert explained(cluster, "job/sample")["fixes"][0].startswith("Let default/b allow 3 disruptions")

@@ -17,6 +17,7 @@ from gpuslice.cli.explain.rollouts import with_stall
 from gpuslice.cli.explain.waiting import explain_waiting
 from gpuslice.cli.explain.workloads import (
     controller_kind,
+    job_without_pods,
     of_current_controllers,
     of_kind,
     pod_of_workload,
@@ -86,6 +87,8 @@ def explain(
                 note_waiting_gang(explanation, pod_of_workload(name, pods))
             explanation = await held_workload(kube, home, name, kind) or explanation
             found = None if explanation else pod_of_workload(name, pods)
+            if not found and not explanation and kind in ("", "Job"):
+                explanation = await job_without_pods(kube, home, name)
         about = f"uid={found['metadata']['uid']}" if found else f"name={name}"
         of_the_pod = f"involvedObject.kind=Pod,involvedObject.{about}"
         events = await _events(kube, home, of_the_pod) if found or may_be_pod else []

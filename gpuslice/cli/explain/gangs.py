@@ -7,10 +7,12 @@ from allocator.backends.registry import ConfiguredLedger
 from allocator.preemption.victims import Budget
 from allocator.query.gangs import members_awaited, preview_gang
 from allocator.query.listing import count_finished, load_gang_sizes
+from allocator.query.nodes import judge_nodes
 from allocator.scheduling.placer import Placer
 from allocator.state.gangs import GangState
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import Explanation
+from gpuslice.cli.explain.preemption import explain_budgets
 from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.pod_state import event_time, list_events
@@ -94,9 +96,15 @@ async def with_gang(
         whole = _for_room(state, found, ledger)
         if found.victims:
             allowed = preview_gang(ledger, Placer(ledger), gang, size, succeeded=succeeded, budgets=budgets or ())
-            whole.details.append(_evictions(found.victims, allowed.victims, knows_budgets=budgets is not None))
-    if not any(node.fits for node in explanation.nodes):
-        whole.fixes += [fix for fix in explanation.fixes if not fix.startswith(_FOR_ONE_POD)]
+            detail, unblocking = _evictions(found.victims, allowed.victims, ledger, budgets)
+            whole = replace(whole, details=[*whole.details, detail], fixes=[*unblocking, *whole.fixes])
+    for_pod = explanation.fixes
+    if any(node.fits for node in explanation.nodes):
+        # This pod needs no further node, but its gang may: one that is cordoned or tainted, say.
+        request = state.waiting[pod["metadata"]["uid"]].pod.demand.request
+        lacks_room = not report["missing"] and not found.over_quota
+        for_pod = judge_nodes(ledger, pod["spec"], request)[1] if request and lacks_room else []
+    whole.fixes += [fix for fix in for_pod if not fix.startswith(_FOR_ONE_POD)]
     details += [*whole.details, "The nodes below are judged for this one pod."]
     return replace(whole, details=details, nodes=explanation.nodes, gang=report)
 
@@ -185,11 +193,11 @@ async def _refusal(kube: Kube, pod: Pod) -> str:
 
 
 def _for_room(state: GangState, found: GangPreview, ledger: Ledger) -> Explanation:
-    summary = f"waits with its gang: {found.room}"
     if found.over_quota:
-        return replace(_for_quota(state.gang, found, found.over_quota, ledger), summary=summary)
+        return _for_quota(state.gang, found, found.over_quota, ledger)
+    summary = f"waits with its gang: {found.room}"
     if found.most_ever is not None:
-        details = [f"It can never be placed in this cluster: {found.never}."]
+        details = [f"It cannot be placed in this cluster as it is: {found.never}."]
         return Explanation("waiting", summary, details, fixes=["Ask for less, or add nodes that the gang may use."])
     saved = sorted({ledger.saved.pods[uid].node for uid in state.waiting if uid in ledger.saved.pods})
     details = [f"Room is being saved for it on {listed(saved, 3)}."] if saved else []
@@ -201,12 +209,14 @@ def _for_room(state: GangState, found: GangPreview, ledger: Ledger) -> Explanati
     return Explanation("waiting", summary, details, fixes=fixes)
 
 
-def _evictions(victims: Sequence[str], within_budgets: Sequence[str], *, knows_budgets: bool) -> str:
-    if not knows_budgets:
-        return f"It may preempt {listed(victims)}, if disruption budgets allow; you may not list those."
+def _evictions(
+    victims: Sequence[str], within_budgets: Sequence[str], ledger: Ledger, budgets: Sequence[Budget] | None
+) -> tuple[str, list[str]]:
+    if budgets is None:
+        return f"It may preempt {listed(victims)}, if disruption budgets allow; you may not list those.", []
     if within_budgets:
-        return f"It may preempt {listed(within_budgets)}."
-    return f"Evicting {listed(victims)} would make room, but a PodDisruptionBudget forbids it."
+        return f"It may preempt {listed(within_budgets)}.", []
+    return explain_budgets([pod for pod in ledger.bound.values() if pod.key in victims], listed(victims), budgets)
 
 
 def _for_quota(gang: Gang, found: GangPreview, over: OverQuota, ledger: Ledger) -> Explanation:
@@ -215,4 +225,5 @@ def _for_quota(gang: Gang, found: GangPreview, over: OverQuota, ledger: Ledger) 
     used = sum(granted(pod.grants).of(over.cap.capped) for pod in covered)
     whole = over._replace(used=used, wanted=over.used - used + over.wanted * (found.size - found.bound - found.fitting))
     explanation = with_quota(Explanation("waiting", ""), [whole], Granted(), gang.namespace, ledger)
-    return replace(explanation, fixes=[fix for fix in explanation.fixes if not fix.startswith("Ask for at most")])
+    fixes = [fix for fix in explanation.fixes if not fix.startswith("Ask for at most")]
+    return replace(explanation, summary=f"waits with its gang: {whole}", fixes=fixes)

@@ -26,6 +26,11 @@ def explain_preemption(
         return f"It may preempt {whom}, if disruption budgets allow; you may not list those.", []
     if allowed := preview(ledger, Placer(ledger), pod["spec"], request, 1, {}, budgets=budgets).preemption:
         return f"It may preempt {_victims_of(allowed, ledger)[1]}.", []
+    return explain_budgets(evicted, whom, budgets)
+
+
+def explain_budgets(evicted: Sequence[PodInfo], whom: str, budgets: Sequence[Budget]) -> tuple[str, list[str]]:
+    """Names the budgets that forbid evicting these pods, and says how to relax them."""
     covering = [[budget for budget in budgets if budget.covers(victim)] for victim in evicted]
     exceeded = {budget: count for budget, count in Counter(chain(*covering)).items() if count > budget.allowed}
     overlapping = [budget for several in covering if len(several) > 1 for budget in several]

@@ -1,12 +1,12 @@
 """Finds a workload's pod to explain, or the reason that its controller could not create one."""
 
-from gpuslice.cli.explain.explanation import Explanation
+from gpuslice.cli.explain.explanation import Explanation, State
 from gpuslice.cli.inspection.invocation import unless_refused
 from gpuslice.cli.inspection.pod_state import event_time
-from gpuslice.core.errors import RUN_DOCTOR
+from gpuslice.core.errors import RUN_DOCTOR, counted
 from gpuslice.core.objects import Object, Pod
 from gpuslice.core.pods import controller_of, is_ready
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.kube.client import Kube
 from gpuslice.kube.paths import object_path
 
@@ -77,6 +77,22 @@ def standing_refusal(name: str, events: list[Json], pods: list[Pod], kind: str =
     if not _belongs_to(name, owner):
         summary = f"does not exist: {owner.get('kind', 'controller')} {owner.get('name')} could not create a pod"
     return Explanation("absent", summary, [message], fixes=[fix])
+
+
+async def job_without_pods(kube: Kube, namespace: str, name: str) -> Explanation | None:
+    """Says why the Job has no pod, if it is suspended, has ended, or is to replace failed ones."""
+    job = await unless_refused(kube.find(object_path("batch/v1", "jobs", name, namespace)), None)
+    for each in sequence(job, "status", "conditions"):
+        if each.get("type") in ("Complete", "Failed") and each.get("status") == "True":
+            state: State = "failed" if each["type"] == "Failed" else "finished"
+            return Explanation(state, f"has {state}, and its pods are gone", [*filter(None, [each.get("message")])])
+    if mapping(job, "spec").get("suspend"):
+        resume = f"""kubectl -n {namespace} patch job {name} -p '{{"spec":{{"suspend":false}}}}'"""
+        return Explanation("absent", "is suspended, so it has no pod", fixes=[f"Resume it: `{resume}`."])
+    if failed := mapping(job, "status").get("failed"):
+        summary = f"has no pod now, after {counted(failed, 'failure')}; an eviction or deletion counts as one"
+        return Explanation("absent", summary, fixes=["Wait: its back-off doubles with each failure."])
+    return None
 
 
 def _is_rolling_out(replica_set: Json, pods: list[Pod]) -> bool:
