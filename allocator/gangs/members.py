@@ -19,6 +19,8 @@ _SPECS_KEPT = 256
 # Each kind of member is matched against every node and member, at some microseconds each, on admission's event loop.
 _MOST_WORK = 400_000
 _TERMS_PER_KIND, _BYTES_PER_KIND = 4, 4096
+# Each further GPU container of a kind adds about this much to the search for its cards.
+_CONTAINER_WORK = 1000
 
 
 def why_too_intricate(ready: Sequence[Waiting], offered: Mapping[str, frozenset[str]], ledger: Ledger) -> str:
@@ -28,7 +30,9 @@ def why_too_intricate(ready: Sequence[Waiting], offered: Mapping[str, frozenset[
     for (*_, written), spec in kinds.items():
         terms = orjson.dumps([spec.get("affinity"), spec.get("topologySpreadConstraints")]).count(b"{")
         weight += 1 + terms // _TERMS_PER_KIND + len(written) // _BYTES_PER_KIND
-    if weight * (sum(bool(node.info.cards) for node in ledger.nodes.values()) + len(ready)) <= _MOST_WORK:
+    matched = sum(bool(node.info.cards) for node in ledger.nodes.values()) + len(ready)
+    further = sum(len(demand.request.containers) - 1 for demand in {kind[0] for kind in kinds} if demand.request)
+    if weight * matched + further * _CONTAINER_WORK <= _MOST_WORK:
         return ""
     return "the search for places would take too long; make its members more alike, shorten their affinity, or split it"
 

@@ -25,8 +25,9 @@ from allocator.scheduling.placer import Placer
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
+from gpuslice.core.confinement import confined
+from gpuslice.core.errors import GpusliceError
 from gpuslice.core.objects import Pod
-from gpuslice.kube.errors import KubeError
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ class Preemptor:
         started, version = time.monotonic(), self._ledger.tenancy_version
         try:
             outcome = await self._preempt(case)
-        except KubeError as error:
+        except GpusliceError as error:
             log.warning("could not make room for %s: %s", case.pod.key, error)
             outcome = _Outcome.REFUSED
         now = time.monotonic()
@@ -229,11 +230,12 @@ class Preemptor:
             case.members, self._ledger, self._placer, limits, spared, case.favoured, weighs_host=host
         )
         while True:
-            try:
-                next(search)
-            except StopIteration as end:
-                found: Evictions | None = end.value
-                return found
+            with confined("a pod in the search"):
+                try:
+                    next(search)
+                except StopIteration as end:
+                    found: Evictions | None = end.value
+                    return found
             await asyncio.sleep(0)
 
     def _is_kept_out(self, case: Case, plan: Evictions) -> bool:

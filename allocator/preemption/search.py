@@ -18,7 +18,7 @@ from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.room import granted_in
 from allocator.state.snapshot import Snapshot
-from gpuslice.core.quota import Granted, granted
+from gpuslice.core.quota import Granted
 
 # Zones or racks that are tried for a gang that must stay within one.
 _MOST_DOMAINS = 8
@@ -85,9 +85,7 @@ def without(gone: Iterable[PodInfo], ledger: Ledger, uid: str = "") -> Snapshot:
     """`Ledger.snapshot` once these pods have gone. Their quota stays used: nobody is evicted for it."""
     snapshot = ledger.snapshot(uid)
     for pod in as_tenants(gone, ledger):
-        snapshot.remove_pods(pod.node, [pod])
-        if pod.namespace in ledger.quotas.caps:
-            snapshot.count(pod, granted(pod.grants), 1)
+        snapshot.vacate(pod.node, [pod])
     return snapshot
 
 

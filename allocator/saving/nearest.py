@@ -16,7 +16,6 @@ from allocator.state.fit import Effort, TooComplex, eligible, fit, is_open_to, t
 from allocator.state.info import PodInfo
 from allocator.state.room import Assignment, CardRoom, NodeRoom, by_room
 from allocator.state.snapshot import Snapshot
-from gpuslice.core.quota import granted
 from gpuslice.core.request.model import ALL_CORES, Share
 
 # Admission shares the event loop, so these bound the time of one choice.
@@ -80,13 +79,6 @@ def in_the_way(places: Sequence[Placed], snapshot: Snapshot) -> set[str]:
     return found
 
 
-def take_off(snapshot: Snapshot, node: str, pods: Collection[PodInfo]) -> None:
-    """Frees the room of these tenants, and not their quota."""
-    snapshot.remove_pods(node, pods)
-    for pod in filter(snapshot.quota_uses, pods):
-        snapshot.count(pod, granted(pod.grants), 1)
-
-
 class _Emptied:
     """The cluster without its GPU pods. A node is emptied when it is first asked about."""
 
@@ -95,7 +87,7 @@ class _Emptied:
         self.effort = Effort(patience=_STEPS // 10)
 
     def empty(self, node: str) -> None:
-        take_off(self.snapshot, node, [pod for pod in _on_cards(self.snapshot, node) if pod.uid not in self._lasting])
+        self.snapshot.vacate(node, [pod for pod in _on_cards(self.snapshot, node) if pod.uid not in self._lasting])
 
 
 def _near_nodes(member: Member, count: int, snapshot: Snapshot, emptied: _Emptied) -> frozenset[str]:

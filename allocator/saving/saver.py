@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from allocator.gangs.planning import Member, Placed
 from allocator.gangs.unplaced import UnplacedGangs
-from allocator.saving.nearest import take_off
 from allocator.saving.turns import Turns, Want
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.steady import was_refused_by_us
@@ -134,7 +133,7 @@ class Saver:
         snapshot = self._ledger.snapshot()
         for pod in self._ledger.bound.values():
             if pod.ends_at is not None and now <= pod.ends_at and pod.grants:
-                take_off(snapshot, pod.node, [pod])
+                snapshot.vacate(pod.node, [pod])
         return snapshot
 
     def _as_saved(self, place: Placed) -> tuple[PodInfo, Allocation]:

@@ -1,5 +1,6 @@
 """Whose turn it is to have room saved. There is one turn, so the rest of the cluster stays in use."""
 
+import logging
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from math import inf
@@ -8,6 +9,10 @@ from allocator.gangs.planning import Member, Placed
 from allocator.saving.nearest import Saving, in_the_way, nearest
 from allocator.scheduling.placer import Placer
 from allocator.state.snapshot import Snapshot
+from gpuslice.core.confinement import confined
+from gpuslice.core.errors import GpusliceError
+
+log = logging.getLogger(__name__)
 
 # A turn ends when it has brought its holder no nearer for this long. That doubles each time, so that in the end a turn
 # outlasts tenants that are merely slow.
@@ -74,7 +79,12 @@ class Turns:
 
     def _choose(self, want: Want, snapshot: Snapshot) -> Saving | None:
         kept = self.places if want is self.holder else ()
-        saving = nearest(want.members, want.needed, snapshot, self._placer, kept, want.lasting)
+        try:
+            with confined("a waiting pod"):
+                saving = nearest(want.members, want.needed, snapshot, self._placer, kept, want.lasting)
+        except GpusliceError as error:
+            log.warning("no room is saved for %s: %s", want.members[0].pod.key, error)
+            return None
         if saving is None and want.lasting:
             # Every place has had a tenant outlast a turn, so they all get a longer one.
             want.lasting.clear()

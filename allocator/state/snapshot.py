@@ -134,6 +134,12 @@ class Snapshot:
             self._take(node, pod.demand, -1)
             self._count_tenant(pod, -1)
 
+    def vacate(self, node: str, pods: Collection[PodInfo]) -> None:
+        """Frees the room of these tenants and not their quota, for which nobody is evicted and nothing is saved."""
+        self.remove_pods(node, pods)
+        for pod in pods:
+            self._count_tenant(pod, 1)
+
     def release(self, reserved: PodInfo) -> None:
         """Undoes a pod's reservation altogether, so that the pod does not stand in its own way."""
         if (node := reserved.node) in self._rooms:

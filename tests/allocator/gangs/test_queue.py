@@ -407,6 +407,12 @@ def test_a_gang_that_would_take_too_long_to_plan_is_told_so(odd, monkeypatch):
     assert bench.decide("plain").attempt and not bench.unplaced.gangs
 
 
+def test_unlike_members_with_many_containers_are_too_much_even_for_one_node():
+    bench, annotations = Bench(node("n", 10**5)), {names.GANG: "a", names.GANG_SIZE: "30"}
+    bench.create(*(pod(f"a-{index}", *[1 + index] * 16, annotations=annotations) for index in range(30)))
+    assert "make its members more alike" in bench.decide("a").wait.headline
+
+
 def test_a_gang_that_breaks_the_planner_harms_only_itself(monkeypatch):
     bench = Bench(node("n", 10, 10))
     bench.create(*members("a", 2))

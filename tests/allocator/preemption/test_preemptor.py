@@ -67,6 +67,14 @@ def test_a_gang_evicts_only_where_kube_scheduler_has_passed_or_proposed_each_mem
     assert bench.present(pods, offered=offered) and bench.evicted == ["x", "y"]
 
 
+def test_a_gang_that_breaks_the_search_harms_only_itself(monkeypatch):
+    bench = full()
+    with monkeypatch.context() as patch:
+        patch.setattr("allocator.preemption.search.hardest_first", lambda _: 1 / 0)
+        assert bench.present(waiting_gang(10, 10)) and bench.evicted == []
+    assert bench.alone(URGENT) and bench.claimed == ["urgent"]
+
+
 def test_one_dry_run_that_fails_stops_every_eviction():
     bench = full()
     bench.guarded = {"y"}

@@ -195,3 +195,11 @@ def test_nothing_is_saved_for_a_pod_that_filter_hears_of_after_its_deletion():
     bench.end("large")
     bench.filter(pod("large", 8000))
     assert bench.saved_at(AFTER) == {}
+
+
+def test_a_waiter_that_breaks_the_choice_is_passed_over(monkeypatch):
+    bench = with_large(*TWO)
+    with monkeypatch.context() as patch:
+        patch.setattr("allocator.saving.turns.nearest", lambda *_: 1 / 0)
+        assert bench.saved_at(AFTER) == {}
+    assert bench.saved_at(2 * AFTER) == {"large": ["a-0"]}
