@@ -12,7 +12,7 @@ from gpuslice.core import names
 from gpuslice.core.errors import quoted
 from gpuslice.core.inventory import Card, Inventory, instance_index
 from gpuslice.core.objects import Pod
-from gpuslice.core.pods import Phase, containers_of, is_unbacked_mirror
+from gpuslice.core.pods import Phase, containers_of, is_finished, is_unbacked_mirror
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import STRATEGIC_PATCH, Kube
 from gpuslice.kube.errors import Refused, Unavailable
@@ -199,6 +199,10 @@ class _Agent:
         path = pod_path(metadata["namespace"], metadata["name"])
         if "deletionTimestamp" in metadata:
             if self.finishes_deletions and metadata.get("deletionGracePeriodSeconds"):
+                if metadata.get("finalizers") and not is_finished(pod):
+                    # The pod outlives its containers, and must not keep its cards.
+                    ended = {"metadata": {"uid": metadata["uid"]}, "status": {"phase": "Failed"}}
+                    await self._kube.patch(f"{path}/status", ended, STRATEGIC_PATCH)
                 await self._kube.delete(path, {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}})
         elif self.starts_pods and pod["status"].get("phase") == "Pending" and not is_unbacked_mirror(pod):
             unchanged = {"resourceVersion": metadata["resourceVersion"]}

@@ -4,7 +4,7 @@ import pytest
 
 from gpuslice.core import names
 from gpuslice.kube.errors import KubeError
-from gpuslice.kube.paths import node_path
+from gpuslice.kube.paths import node_path, pod_path
 from gpuslice.sandbox.nodes import Node
 from tests.cluster import gpu_pod, wait_for
 
@@ -16,6 +16,15 @@ def test_a_gpu_pod_is_admitted_placed_and_marked_running(cluster):
     assert cluster.wait_running("share")["spec"]["schedulerName"] == "gpuslice"
     cluster.assert_not_overbooked()
     cluster.delete("share")
+
+
+def test_a_deleted_pod_that_a_finalizer_keeps_ends_as_under_kubelet(cluster):
+    kept = gpu_pod("kept", 4096, terminationGracePeriodSeconds=30)
+    kept["metadata"]["finalizers"] = ["example.com/hold"]
+    cluster.create(kept)
+    cluster.wait_running("kept")
+    cluster.api.delete(pod_path("default", "kept"))
+    cluster.wait_pod("kept", lambda pod: pod["status"]["phase"] == "Failed", "end")
 
 
 def test_a_plain_pod_is_placed_by_the_default_scheduler(cluster):
