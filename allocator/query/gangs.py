@@ -85,7 +85,8 @@ def preview_gang(
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
         free.release(reservation.pod)
     plan, weakest = plan_gang(members, free, placer, needed), min((m.pod for m in members), key=lambda p: p.priority)
-    if saved := ledger.saved_from(weakest) if plan.fits else []:
+    # Room that is saved for pods which go is given up with them.
+    if saved := ledger.saved_from(weakest) if plan.fits and gone.isdisjoint(ledger.saved.pods) else []:
         plan = plan_gang(members, ledger.open_to(weakest, free), placer, needed)
     specs = {member.kind: (each.spec, member.nodes) for each, member in zip(waiting, members, strict=True)}
     unweighed = [*chain(*(not_considered(spec, ledger, [*map(free.node, nodes)]) for spec, nodes in specs.values()))]

@@ -2,6 +2,7 @@
 
 from allocator.query.view import LedgerView
 from gpuslice.core import names
+from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.native_quota import CHARGED
 from tests.builders import MEMORY, node, pod, tenant
 from tests.cluster import gpu_pod
@@ -174,6 +175,20 @@ def test_a_rollout_with_room_for_one_more_pod_stalls_if_its_gang_needs_three(mon
     assert "maxUnavailable: 3}" in said
     assert "stall" not in update({}, 3, rolling(3, 0))
     assert "once its old pods go: all 3 members fit" in update(gang(3), 3, rolling(0, 3))
+
+
+def test_a_further_update_of_a_stalled_rollout_may_take_the_room_saved_for_the_pods_that_it_replaces():
+    old = stored(replicated("Deployment", gang(3), 3, strategy=rolling(3, 0)))
+    pods = []
+    for n, card in enumerate(["a-0", "a-1", "b-0"]):
+        waiting = member(f"w{n}", None, gang(3), owner="set")
+        record = Allocation(f"uid-w{n}", card[0], {"c0": (Grant(card, MIB),)})
+        waiting["status"]["conditions"].append({"type": names.ROOM_SAVED, "message": record.encode()})
+        pods += [member(f"p{n}", card, gang(3), owner="set"), waiting]
+
+    said = preview(changed(old), *pods, old=old, present=Present(pods, [replica_set_of(old)]))
+
+    assert "maxUnavailable: 3}" in said and "once its old pods go" not in said
 
 
 def test_a_rollout_that_never_gathers_its_gang_has_one_warning():

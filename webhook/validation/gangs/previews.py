@@ -30,7 +30,8 @@ def gang_lines(outlook: Outlook, short: Short | None) -> list[str]:
         has = f"would have {found.size - found.missing} of its {found.size} members"
         lines = [f"{gang} {has}, and waits for {found.missing} more; if those are alike, {found.room}"]
     else:
-        lines = [f"{gang}{', once its old pods go' if outlook.turnover.gone else ''}: {found.room}"]
+        frees_room = not {*outlook.turnover.gone} <= {*outlook.turnover.waiting}
+        lines = [f"{gang}{', once its old pods go' if frees_room else ''}: {found.room}"]
     if found.most_ever is not None:
         lines.append(f"it can never be placed in this cluster: {found.never}")
     if found.victims and not found.missing:
