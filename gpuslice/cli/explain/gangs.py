@@ -41,7 +41,7 @@ from gpuslice.kube.paths import UNFINISHED, pod_path
 
 _COUNTS = ("members", "bound", "succeeded", "missing", "gated", "unboundWithoutGpu", "notCreated", "fits", "fitting")
 # These would place one pod, and leave the others waiting.
-_FOR_ONE_POD = ("Wait", "Write at most", "Ask for less", "And for a card")
+_FOR_ONE_POD = ("Wait", "Write at most", "Ask for less", "And for a card", "If later pods")
 
 
 def stated_gang(pod: Pod) -> Json | None:

@@ -11,7 +11,7 @@ from allocator.scheduling.placer import Placer
 from allocator.scheduling.rejections import ROOM_IS_SAVED, why_kept_out
 from allocator.scheduling.uncharged import why_uncovered
 from allocator.state.demand import demand_of
-from allocator.state.info import REQUIRED, unbound_pod_info
+from allocator.state.info import REQUIRED, PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
 from gpuslice.cli.explain.preemption import explain_preemption
@@ -189,8 +189,18 @@ def _against_nodes(
         details, fixes = [*details, detail], [*unblocking, *fixes]
     if unweighed:
         details.append(f"Not considered here, and kube-scheduler may refuse it for these too: {', '.join(unweighed)}.")
+    waits_for_room = any(fix.startswith("Wait") for fix in fixes)
+    if ledger.settings.reserve_after_seconds is None and waits_for_room and _is_overtaken(info, ledger):
+        fixes = [*fixes, "If later pods keep overtaking it, have an operator set reserveAfterSeconds."]
     fixes = [*corrections, *fixes]
     return Explanation("waiting", f"waits: {preview.shortfall or 'no node takes it'}", details, nodes, fixes)
+
+
+def _is_overtaken(pod: PodInfo, ledger: Ledger) -> bool:
+    """Whether a younger pod that saved room would have kept out holds a card."""
+    return any(
+        each.grants and each.created > pod.created and each.priority <= pod.priority for each in ledger.bound.values()
+    )
 
 
 def _node_of_daemon(pod: Pod) -> str:

@@ -10,6 +10,7 @@ from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, Grant
 from gpuslice.core.names import Install
 from tests.allocator.preemption.bench import Bench, gang, in_gang, plain
+from tests.allocator.saving.bench import made_at
 from tests.builders import info_of, ledger_of, node, pod, tenant
 
 SAVED = "the room that it needs is saved for a longer wait"
@@ -91,3 +92,12 @@ def test_saved_room_lets_in_the_members_that_a_running_gang_lacks_and_no_others(
     assert not kept_out(one, two) and not kept_out(one, booked=["other"])
     assert kept_out(one, two, three) and kept_out(one, two, booked=["other"])
     assert kept_out() and kept_out(plain("launcher", "a"))
+
+
+def test_explain_names_the_setting_to_a_pod_that_has_been_overtaken():
+    def names_it(tenant_made_at, **settings):
+        ledger = ledger_of(node("a", 10000), made_at(tenant_made_at, tenant("x", "a-0", 4000)), **settings)
+        large = made_at(10, pod("large", 9000, schedulerName="gpuslice"))
+        return "reserveAfterSeconds" in explain_waiting(large, Install(), ledger, "").fixes[-1]
+
+    assert names_it(20) and not names_it(5) and not names_it(20, reserveAfterSeconds=60)
