@@ -142,10 +142,10 @@ def _gang_message(key: str, meant: str, is_label: bool, pods: Pods) -> str | Non
     if key == meant:
         why = "has no effect as a label" if is_label else "pods do not inherit it"
         return f"{why}; move it to {template.annotations_path}"
+    if key not in template.annotations:
+        return f"has no effect; move it to {template.annotations_path} as {meant}"
     # Reading a GPU pod's request has warned of each unknown annotation under our prefix.
-    if pods.asks_us and key in template.annotations and key.startswith(names.PREFIX):
-        return None
-    return f"has no effect; move it to {template.annotations_path} as {meant}"
+    return None if pods.asks_us and key.startswith(names.PREFIX) else f"has no effect; write {meant}"
 
 
 def _is_gang_by_itself(template: PodTemplate) -> bool:

@@ -71,6 +71,7 @@ def test_a_misspelling_is_answered_once_with_the_right_key(key, meant, limits):
     (warning,) = admit(gpu_pod("p", limits, annotations={key: "2"}))[1].warnings
 
     assert warning.message.removesuffix("?").endswith(f" {meant}")
+    assert "move it" not in warning.message
 
 
 def test_keys_of_other_people_and_groups_that_we_read_draw_no_remark():
