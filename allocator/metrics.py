@@ -37,6 +37,10 @@ SAVED = Gauge("gpuslice_saved_memory_bytes", "GPU memory that the leader saves f
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 
+# Exported from the start, or rate() would miss the first of these rare events.
+NOMINATIONS_USED, NOMINATIONS_WASTED = map(NOMINATIONS.labels, ("used", "wasted"))
+GANGS_PLACED, GANGS_ABORTED = map(GANG_ATTEMPTS.labels, ("placed", "aborted"))
+
 _CARD_GAUGES = {
     "gpuslice_card_memory_capacity_bytes": "Memory that pods may be granted on a card.",
     "gpuslice_card_memory_granted_bytes": "Memory granted on a card.",

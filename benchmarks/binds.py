@@ -49,7 +49,7 @@ def nominations(replica: Replica, plane: ControlPlane) -> dict[str, int]:
     """How many nominations the replica has made so far, by outcome."""
     text = plane.background.call(read(f"{replica.status_url}/metrics", 60)) or ""
     found = re.findall(r'^gpuslice_nominations_total\{outcome="(\w+)"\} (\S+)$', text, re.MULTILINE)
-    return {"used": 0, "wasted": 0} | {outcome: int(float(count)) for outcome, count in found}
+    return {outcome: int(float(count)) for outcome, count in found}
 
 
 @contextmanager

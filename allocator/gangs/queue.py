@@ -275,7 +275,7 @@ class GangQueue:
 
     def _ended(self, entry: Entry, attempt: Attempt) -> None:
         entry.attempt, entry.due = None, 0.0
-        metrics.GANG_ATTEMPTS.labels("aborted" if attempt.failure else "placed").inc()
+        (metrics.GANGS_ABORTED if attempt.failure else metrics.GANGS_PLACED).inc()
         if not attempt.failure:
             entry.failures, entry.retry_at = 0, 0.0
             self._owe(entry, entry.owed - set(attempt.members))

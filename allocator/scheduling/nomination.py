@@ -188,7 +188,7 @@ class Nominator:
     def _drop_plan(self, uid: str, *, used: bool = False) -> None:
         self._lookahead.plans.pop(uid, None)
         if self._writes.pop(uid, None):
-            metrics.NOMINATIONS.labels("used" if used else "wasted").inc()
+            (metrics.NOMINATIONS_USED if used else metrics.NOMINATIONS_WASTED).inc()
             self._waste(-1 if used else 1)
 
     def _waste(self, count: int) -> None:
