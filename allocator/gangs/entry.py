@@ -1,6 +1,7 @@
 """A gang's entry in the leader's queue."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from allocator.gangs.attempt import Attempt
@@ -59,3 +60,8 @@ class Entry:
         pods = [each.pod for each in self.state.waiting.values()]
         priority, created = min((p.priority for p in pods), default=0), min((p.created for p in pods), default=0)
         return not self.owed, -priority, created, self.gang
+
+    def retell(self, uids: Iterable[str], at: float) -> None:
+        """Has these members woken at that time, unless kube-scheduler has brought them back by then."""
+        self.told.update(dict.fromkeys(uids, ""))
+        self.is_told, self.retell_at = False, at

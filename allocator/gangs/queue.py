@@ -19,6 +19,7 @@ from allocator.gangs.planning import GangPlan, Member, plan_gang
 from allocator.gangs.reasons import Cause, Wait
 from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
 from allocator.scheduling.placer import Placer
+from allocator.scheduling.unschedulable import AFTER_UNCORDON_SECONDS
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.confinement import confined
@@ -73,6 +74,7 @@ class GangQueue:
         ledger.on_pod_bound.append(self._bound)
         ledger.on_room_freed.append(self._room_freed)
         ledger.quotas.on_freed.append(self._room_freed)
+        ledger.on_uncordoned.append(self._uncordoned)
 
     def begin(self, term: str) -> None:
         """Starts a term from what the pods show, and books the rest of each partial gang before any other pod."""
@@ -322,6 +324,11 @@ class GangQueue:
                 self._owe(entry, entry.owed - {pod.uid})
             if entry.attempt:
                 entry.attempt.mark_bound(pod.uid)
+
+    def _uncordoned(self) -> None:
+        """Has the members woken, since only kube-scheduler can add the node to those that it offers them."""
+        for entry in self.entries.values():
+            entry.retell(entry.told, time.monotonic() + AFTER_UNCORDON_SECONDS)
 
     def _room_freed(self, _where: str) -> None:
         self._freed += 1

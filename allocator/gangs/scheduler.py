@@ -277,9 +277,8 @@ class GangScheduler:
             entry.unwakeable_until = math.inf
         else:
             # That may pass, and nothing else would bring these members back for five minutes.
-            entry.unwakeable_until = entry.retell_at = time.monotonic() + _RETRY_SECONDS
-            entry.told.update(dict.fromkeys(failures, ""))
-            entry.is_told = False
+            entry.unwakeable_until = time.monotonic() + _RETRY_SECONDS
+            entry.retell(failures, entry.unwakeable_until)
 
     def _report(self, entry: Entry, attempt: Attempt) -> None:
         waiting = entry.state.waiting

@@ -24,6 +24,8 @@ _SWEEP_SECONDS = 0.5
 _FORGET_SECONDS = 420.0
 _WOKEN_PER_SWEEP = 32
 _AFTER_REFUSAL_SECONDS = 5.0
+# kube-scheduler 1.25 retries no pod for an uncordon. Later ones have by this time, and then nothing is written.
+AFTER_UNCORDON_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -82,6 +84,7 @@ class UnschedulablePods:
         ledger.quotas.on_freed.append(self._quota_freed)
         ledger.quotas.on_changed.append(self._quota_changed)
         ledger.on_room_freed.append(self._room_freed)
+        ledger.on_uncordoned.append(self._uncordoned)
         ledger.on_pod_bound.append(lambda pod: self.remove(pod.uid))
 
     def add(self, pod: PodInfo, nodes: frozenset[str], *, for_quota: bool = False) -> None:
@@ -109,6 +112,11 @@ class UnschedulablePods:
         if self.waiters:
             self._freed.add(node)
             self._something_freed.set()
+
+    def _uncordoned(self) -> None:
+        soon = time.monotonic() + AFTER_UNCORDON_SECONDS
+        for waiter in self.waiters.values():
+            waiter.retry_at = min(waiter.retry_at, soon)
 
     def _quota_freed(self, namespace: str) -> None:
         if self.waiters:

@@ -61,6 +61,10 @@ class NodeInfo:
     def cards(self) -> tuple[Card, ...]:
         return self.offer.inventory.cards if self.offer else ()
 
+    @property
+    def unschedulable(self) -> bool:
+        return any(taint.key == CORDON for taint in self.taints)
+
     def cordoned_by(self, *cards: Card) -> list[str]:
         """The annotations that list any of these cards."""
         return [key for key, entries in self.cordons if any(entries & card.known_as for card in cards)]

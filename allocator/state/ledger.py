@@ -49,6 +49,8 @@ class Ledger:
         self.tenancy_version = 0
         # Called with a node's name when something may fit there that did not before.
         self.on_room_freed: list[Callable[[str], None]] = []
+        # Called when a node is uncordoned.
+        self.on_uncordoned: list[Callable[[], None]] = []
         # Called once for each pod, when it is first seen bound.
         self.on_pod_bound: list[Callable[[PodInfo], None]] = []
         self._node_names: dict[str, str] = {}
@@ -140,9 +142,12 @@ class Ledger:
             self._node_names[facts.uid] = facts.name
         self._card_sizes += self._sizes_of(facts)
         self._card_sizes -= self._sizes_of(state.info)
+        uncordoned = bool(facts.uid) and state.info.unschedulable and not facts.unschedulable
         state.info = facts
         self.nodes_version += 1
         self._changed(state, freed=True)
+        for listener in self.on_uncordoned if uncordoned else ():
+            listener()
         for pod in list(state.tenants.values()):
             if any(map(_is_unsized, pod.grants)) and pod.uid in self.bound:
                 self.set_pod(pod)

@@ -110,8 +110,11 @@ def test_explain_follows_a_job_through_suspension_a_cordon_and_the_loss_of_its_p
         cluster.kubectl("uncordon", "b")
     wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
 
-    cluster.kubectl("delete", "pods", "--all")
-    assert explained(cluster, "sample")["summary"].startswith("has no pod now, after 3 failures")
+    # The Job controller of 1.25 replaces deleted pods at once.
+    if cluster.plane.binaries.minor > 25:
+        cluster.kubectl("delete", "pods", "--all")
+        wait_for(lambda: cluster.kubectl("get", "job/sample", "-ojsonpath={.status.failed}").stdout == "3", "the count")
+        assert explained(cluster, "sample")["summary"].startswith("has no pod now, after 3 failures")
 
 
 def test_an_ordered_stateful_set_sticks_as_warned_and_explain_gives_the_same_fix(cluster):

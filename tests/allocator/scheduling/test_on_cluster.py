@@ -112,6 +112,19 @@ def test_a_soft_taint_beats_packing_until_the_other_node_is_full(use_cluster):
         assert cluster.wait_placed(name).node == node
 
 
+def test_a_waiting_pod_is_placed_when_a_node_is_uncordoned(use_cluster):
+    cluster = use_cluster(nodes=["full=1x16384", "mended=1x16384"])
+    cluster.kubectl("cordon", "mended")
+    try:
+        cluster.create(gpu_pod("fills", 16384, nodeSelector={"kubernetes.io/hostname": "full"}))
+        cluster.wait_placed("fills")
+        cluster.create(gpu_pod("waits", 16384))
+        cluster.wait_unschedulable("waits", saying="lack GPU room")
+    finally:
+        cluster.kubectl("uncordon", "mended")
+    assert cluster.wait_placed("waits").node == "mended"
+
+
 def test_an_alias_takes_all_its_pods_and_counts_resources_that_another_plugin_serves(use_cluster):
     nodes = ["ours=1x16384", Node("theirs", capacity={"nvidia.com/gpu": "1"})]
     cluster = use_cluster({"schedulerAliases": ["old"]}, nodes)
