@@ -32,7 +32,7 @@ def measure(small: int, large: int, pods: int, rounds: int, at_once: int, settin
         for name, nodes in (("small", small), ("large", large)):
             runs[name].append(on_nodes(nodes, pods, at_once, settings))
             progress(f"{nodes} nodes: {runs[name][-1]}")
-    seconds = {name: median(each["seconds"] for each in found) for name, found in runs.items()}
+    seconds = {name: round(median(each["seconds"] for each in found), 2) for name, found in runs.items()}
     ratio = round(seconds["large"] / seconds["small"], 2)
     return {"seconds": seconds, "ratio": ratio, "nodes": {"small": small, "large": large}, "pods": pods, "runs": runs}
 
