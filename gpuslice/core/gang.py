@@ -85,16 +85,17 @@ def size_from(value: object) -> int | None:
 
 def gang_problems(annotations: Json, has_controller: bool, path: str = "metadata.annotations") -> list[Finding]:
     """What is wrong with our own two annotations, which are at `path`. With any of these, they name no gang."""
-    name_at, size_at = child(path, MapKey(names.GANG)), child(path, MapKey(names.GANG_SIZE))
     name, size = annotations.get(names.GANG), annotations.get(names.GANG_SIZE)
+    if name is None and size is None:
+        return []
+    name_at, size_at = child(path, MapKey(names.GANG)), child(path, MapKey(names.GANG_SIZE))
     found = []
     if name is not None and not _name(name):
         advice = f"write a name of 1 to {_LONGEST_NAME} characters, the same on every member"
         found.append(Finding(name_at, f"{quoted(name)} is not a gang's name; {advice}"))
     if size is None:
-        if name is not None:
-            advice = f'add {names.GANG_SIZE} with the number of pods that must be placed together, such as "2"'
-            found.append(Finding(name_at, f"the gang has no size; {advice}"))
+        advice = f'add {names.GANG_SIZE} with the number of pods that must be placed together, such as "2"'
+        found.append(Finding(name_at, f"the gang has no size; {advice}"))
     elif not isinstance(size, str) or size_from(size) is None:
         advice = f'write a whole number from 1 to {LARGEST_GANG} in quotes, such as "2"'
         found.append(Finding(size_at, f"{quoted(size)} is not a gang's size; {advice}"))
