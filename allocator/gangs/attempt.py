@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from allocator import metrics
 from allocator.binding.binder import Binder, BindRefused
-from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.gangs.planning import GangPlan, Member, plan_gang, weakest
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.uncharged import has_lost_quota
 from allocator.state.ledger import Ledger
@@ -45,7 +45,7 @@ def room_for(ledger: Ledger, members: Sequence[Member], *, takes_saved: bool) ->
             snapshot.release(reservation.pod)
     if takes_saved or any(ledger.is_claimant(member.pod.uid) for member in members):
         return snapshot
-    return ledger.open_to(min((member.pod for member in members), key=lambda pod: pod.priority), snapshot)
+    return ledger.open_to(weakest(members), snapshot)
 
 
 class Attempt:

@@ -21,6 +21,17 @@ log = logging.getLogger(__name__)
 _AT_ONCE = 16
 
 
+async def finished_members(kube: Kube, gangs: Iterable[Gang], settings: Settings) -> dict[Gang, list[Pod]]:
+    """Each gang's members that have succeeded or failed, which the pod watch leaves out. Raises KubeError."""
+    finished: dict[Gang, list[Pod]] = {gang: [] for gang in gangs}
+    for namespace in {gang.namespace for gang in finished}:
+        async for page in kube.pages(pod_path(namespace), FINISHED):
+            for pod in page["items"]:
+                if (membership := membership_of(pod, settings)) and membership.gang in finished:
+                    finished[membership.gang].append(pod)
+    return finished
+
+
 class GangCalls:
     def __init__(self, kube: Kube, settings: Settings) -> None:
         self._kube = kube
@@ -46,14 +57,8 @@ class GangCalls:
         return failures
 
     async def finished(self, gang: Gang) -> list[Pod]:
-        """The members that have succeeded or failed, which the pod watch leaves out. Raises KubeError."""
         async with self._listing:
-            return [
-                pod
-                async for page in self._kube.pages(pod_path(gang.namespace), FINISHED)
-                for pod in page["items"]
-                if (membership := membership_of(pod, self._settings)) and membership.gang == gang
-            ]
+            return (await finished_members(self._kube, [gang], self._settings))[gang]
 
     async def evict(self, pod: PodInfo, why: str) -> str:
         """Evicts a member of a partial gang. Returns what stopped that, or nothing."""

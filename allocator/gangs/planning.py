@@ -265,6 +265,11 @@ def _order_matters(members: Sequence[Member], snapshot: Snapshot) -> bool:
     return request is not None and (needs_search(request) or request.containers[0].share.cards > 1)
 
 
+def weakest(members: Sequence[Member]) -> PodInfo:
+    """The pod of the lowest priority, which is the gang's."""
+    return min((member.pod for member in members), key=lambda pod: pod.priority)
+
+
 def hardest_first(members: Sequence[Member]) -> list[Member]:
     return sorted(members, key=lambda m: (m.rules.follows, len(m.nodes), -_size(m), -m.pod.demand.cpu_milli))
 

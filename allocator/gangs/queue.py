@@ -15,7 +15,7 @@ from allocator.gangs.attempt import QUEUED_SECONDS, Attempt, room_for
 from allocator.gangs.entry import Entry
 from allocator.gangs.members import MemberNodes, why_too_intricate
 from allocator.gangs.needs import Need, left_unbound, need_of
-from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.gangs.planning import GangPlan, Member, plan_gang, weakest
 from allocator.gangs.reasons import Cause, Wait
 from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
 from allocator.scheduling.placer import Placer
@@ -223,7 +223,7 @@ class GangQueue:
             is_saved_for = any(member.pod.uid in ledger.saved.pods for member in members)
             return reasons.for_room(entry.gang, plan, needed, is_saved_for=is_saved_for)
         # Only a gang that fits is kept out by saved room. Any other waits, or preempts, as if there were none.
-        saved = [] if entry.owed else ledger.saved_from(min((m.pod for m in members), key=lambda pod: pod.priority))
+        saved = [] if entry.owed else ledger.saved_from(weakest(members))
         if saved:
             plan = plan_gang(members, room_for(ledger, members, takes_saved=False), self._placer, needed)
         return plan if plan.fits else reasons.for_saved(entry.gang, saved)

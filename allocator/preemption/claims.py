@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from allocator.gangs.planning import Member, Placed, plan_gang
+from allocator.gangs.planning import Member, Placed, plan_gang, weakest
 from allocator.preemption.members import is_being_placed, waits_for_gang
 from allocator.preemption.search import as_tenants, without
 from allocator.preemption.victims import STUCK_SECONDS
@@ -56,7 +56,7 @@ class Claims:
             if is_held or member.pod.uid in ledger.bound or why_uncovered(member.pod, ledger):
                 return None
         snapshot = without(gone, ledger, members[0].pod.uid)
-        unsaved = ledger.open_to(min((member.pod for member in members), key=lambda pod: pod.priority), snapshot)
+        unsaved = ledger.open_to(weakest(members), snapshot)
         if (placed := self._plan(members, unsaved, gang)) or unsaved is snapshot or not takes_saved:
             return placed
         return self._plan(members, snapshot, gang)

@@ -18,7 +18,8 @@ from gpuslice.core import names
 from gpuslice.core.errors import counted
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import mapping
-from gpuslice.kube.client import STRATEGIC_PATCH, Kube
+from gpuslice.kube.client import Kube
+from gpuslice.kube.conditions import set_condition
 from gpuslice.kube.errors import NotFound, Refused, Throttled, Unavailable
 from gpuslice.kube.events import Subject, record_event
 from gpuslice.kube.evictions import request_eviction
@@ -90,12 +91,9 @@ class Evictor:
 
     async def mark(self, pod: PodInfo, first: str | None) -> bool:
         """Records that the pod goes once the one with the UID `first` has, or with None takes that back."""
-        fields = {"status": "True", "message": first} if first else {"$patch": "delete"}
-        patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [{"type": names.EVICTED_AFTER, **fields}]}}
+        fields = {"message": first} if first else None
         try:
-            await self._kube.patch(f"{pod_path(pod.namespace, pod.name)}/status", patch, STRATEGIC_PATCH)
-        except NotFound:
-            return True
+            await set_condition(self._kube, pod.namespace, pod.name, pod.uid, names.EVICTED_AFTER, fields)
         except Throttled:
             raise
         except Refused as error:

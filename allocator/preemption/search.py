@@ -8,7 +8,7 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from allocator.gangs.peers import Domains
-from allocator.gangs.planning import Member, hardest_first, plan_gang
+from allocator.gangs.planning import Member, hardest_first, plan_gang, weakest
 from allocator.preemption.budgets import Budget
 from allocator.preemption.planning import NodeSearch
 from allocator.preemption.trial import Place, Trial, Unit
@@ -58,7 +58,7 @@ def find_evictions(
 
     Without `weighs_host` only GPU room is made, and kube-scheduler is left to evict for CPU and the like.
     """
-    start = Trial(ledger, min((m.pod for m in members), key=lambda pod: pod.priority), budgets, spared, weighs_host)
+    start = Trial(ledger, weakest(members), budgets, spared, weighs_host)
     search = _Search(ledger, placer, favoured)
     members = hardest_first(members)
     for _ in range(_MOST_DOMAINS):
@@ -69,16 +69,6 @@ def find_evictions(
         if not (members := search.elsewhere(members, trial)):
             break
     return None
-
-
-def finish(search: Search) -> Evictions | None:
-    """Runs a search with no pause."""
-    while True:
-        try:
-            next(search)
-        except StopIteration as end:
-            found: Evictions | None = end.value
-            return found
 
 
 def without(gone: Iterable[PodInfo], ledger: Ledger, uid: str = "") -> Snapshot:

@@ -8,7 +8,7 @@ from itertools import chain
 
 from allocator.gangs.members import MemberNodes, why_too_intricate
 from allocator.gangs.needs import left_unbound, need_of
-from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.gangs.planning import GangPlan, Member, plan_gang, weakest
 from allocator.preemption.budgets import Budget
 from allocator.preemption.planning import companions
 from allocator.query.evictions import likely_victims
@@ -84,10 +84,10 @@ def preview_gang(
     members, free = MemberNodes(ledger).members(waiting, {}), after_turnover(turnover, ledger, ledger.nodes)
     for reservation in filter(None, map(ledger.reservations.get, state.waiting)):
         free.release(reservation.pod)
-    plan, weakest = plan_gang(members, free, placer, needed), min((m.pod for m in members), key=lambda p: p.priority)
+    plan, lowest = plan_gang(members, free, placer, needed), weakest(members)
     # Room that is saved for pods which go is given up with them.
-    if saved := ledger.saved_from(weakest) if plan.fits and gone.isdisjoint(ledger.saved.pods) else []:
-        plan = plan_gang(members, ledger.open_to(weakest, free), placer, needed)
+    if saved := ledger.saved_from(lowest) if plan.fits and gone.isdisjoint(ledger.saved.pods) else []:
+        plan = plan_gang(members, ledger.open_to(lowest, free), placer, needed)
     specs = {member.kind: (each.spec, member.nodes) for each, member in zip(waiting, members, strict=True)}
     unweighed = [*chain(*(not_considered(spec, ledger, [*map(free.node, nodes)]) for spec, nodes in specs.values()))]
     unweighed += ["room for its members with no GPU"] * bool(others)
@@ -107,7 +107,7 @@ def preview_gang(
     # 4. See whom it could evict. Nobody is evicted for quota.
     if over or any(each.spec.get("preemptionPolicy") == "Never" for each in waiting):
         return found
-    priority = min(pod.priority for pod in (weakest, *running.values()))
+    priority = min(pod.priority for pod in (lowest, *running.values()))
     beside = [budget for spec, _ in specs.values() for budget in companions(spec, gang.namespace)]
     victims = likely_victims(members[:needed], priority, ledger, placer, [*budgets, *beside])
     if victims is None:

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from allocator.backends.registry import ConfiguredLedger
+from allocator.gangs.calls import finished_members
 from allocator.gangs.needs import count_succeeded
 from allocator.query.gangs import members_awaited
 from allocator.state.ledger import Ledger
-from gpuslice.core.gang import Gang, membership_of
+from gpuslice.core.gang import Gang
 from gpuslice.core.group_kinds import GroupKind, group_kinds
 from gpuslice.core.objects import Pod
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Refused
 from gpuslice.kube.optional import served_version
-from gpuslice.kube.paths import FINISHED, NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path, pod_path
+from gpuslice.kube.paths import NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path
 
 
 async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]]:
@@ -62,10 +63,5 @@ async def count_finished(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> d
     """How many members have done their work, of each gang that lacks some. The ledger has no finished pod."""
     sized = ((ledger.gangs.states[gang], ledger.gangs.size(gang)) for gang in gangs)
     short = {state.gang: state for state, size in sized if size and members_awaited(state, size)}
-    finished: dict[Gang, list[Pod]] = {gang: [] for gang in short}
-    for namespace in {gang.namespace for gang in short}:
-        async for page in kube.pages(pod_path(namespace), FINISHED):
-            for pod in page["items"]:
-                if (membership := membership_of(pod, ledger.settings)) and membership.gang in short:
-                    finished[membership.gang].append(pod)
+    finished = await finished_members(kube, short, ledger.settings)
     return {gang: count_succeeded(state, finished[gang], ledger.gangs.size(gang)) for gang, state in short.items()}

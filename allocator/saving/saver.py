@@ -19,9 +19,9 @@ from allocator.state.snapshot import Snapshot
 from gpuslice.core import names
 from gpuslice.core.allocation import Allocation, held_per_card
 from gpuslice.core.objects import Pod
-from gpuslice.kube.client import STRATEGIC_PATCH, Kube
-from gpuslice.kube.errors import KubeError, NotFound
-from gpuslice.kube.paths import pod_path
+from gpuslice.kube.client import Kube
+from gpuslice.kube.conditions import set_condition
+from gpuslice.kube.errors import KubeError
 
 log = logging.getLogger(__name__)
 
@@ -181,11 +181,8 @@ class Saver:
                     await self._write(pod.namespace, pod.name, uid, message)
 
     async def _write(self, namespace: str, name: str, uid: str, message: str | None) -> None:
-        fields = {"status": "True", "reason": "WaitedLongest", "message": message} if message else {"$patch": "delete"}
-        patch = {"metadata": {"uid": uid}, "status": {"conditions": [{"type": names.ROOM_SAVED, **fields}]}}
+        fields = {"reason": "WaitedLongest", "message": message} if message else None
         try:
-            await self._kube.patch(f"{pod_path(namespace, name)}/status", patch, STRATEGIC_PATCH)
-        except NotFound:
-            pass
+            await set_condition(self._kube, namespace, name, uid, names.ROOM_SAVED, fields)
         except KubeError as error:
             log.warning("could not say on %s/%s whether room is saved for it: %s", namespace, name, error)

@@ -17,7 +17,7 @@ from gpuslice.core.errors import Finding, GpusliceError
 from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.inventory import Card
 from gpuslice.core.objects import Node, Pod
-from gpuslice.core.pods import containers_of, is_finished, is_unbacked_mirror, requests_during_resize
+from gpuslice.core.pods import condition, containers_of, is_finished, is_unbacked_mirror, requests_during_resize
 from gpuslice.core.quantity import scaled
 from gpuslice.core.quota_scopes import PodScope, pod_scope
 from gpuslice.core.rawjson import Json, annotations_of, comma_list, mapping, sequence
@@ -225,8 +225,7 @@ def pod_info(
 
 
 def _evicted_after(pod: Pod) -> str:
-    conditions = map(mapping, sequence(pod, "status", "conditions"))
-    return next((str(each.get("message"))[:64] for each in conditions if each.get("type") == names.EVICTED_AFTER), "")
+    return str(mark.get("message"))[:64] if (mark := condition(pod, names.EVICTED_AFTER)) else ""
 
 
 def _unix_time(timestamp: str | None) -> float | None:

@@ -2,7 +2,9 @@
 
 import re
 from functools import lru_cache
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+
+from gpuslice.core.rawjson import mapping, sequence
 
 # Each is a field's name, a MapKey, or a position in a list.
 Keys: TypeAlias = tuple[str | int, ...]
@@ -53,6 +55,14 @@ def child(parent: str, *keys: str | int) -> KeyedPath:
 def path_keys(path: str) -> Keys:
     """The keys that `path` was built from. Plain text is parsed."""
     return path.keys if isinstance(path, KeyedPath) else _parse(path)
+
+
+def value_under(root: Any, keys: Keys) -> Any:
+    """The value that these keys lead to, in any JSON. None if there is none."""
+    for key in keys:
+        is_position = isinstance(key, int) and key < len(sequence(root))
+        root = root[key] if is_position else mapping(root).get(str(key))
+    return root
 
 
 @lru_cache(maxsize=256)

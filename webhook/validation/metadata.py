@@ -4,11 +4,10 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from gpuslice.core import names
 from gpuslice.core.errors import Finding
-from gpuslice.core.field_path import Keys, MapKey, child, path_keys
+from gpuslice.core.field_path import Keys, MapKey, child, path_keys, value_under
 from gpuslice.core.pods import containers_of
 from gpuslice.core.quantity import quantity_or_none
 from gpuslice.core.rawjson import Json, mapping
@@ -74,7 +73,7 @@ def _entries(obj: Json, checked: Sequence[Pods], settings: Settings) -> Iterator
         seen = set()
         for at in _maps_around(pods.template):
             if at not in relevant:
-                entries = mapping(_at(obj, at)).items()
+                entries = mapping(value_under(obj, at)).items()
                 relevant[at] = [(key, str(value)) for key, value in entries if _is_relevant(key, value, settings)]
             for key, value in relevant[at]:
                 # Charts repeat a pod's labels on the workload.
@@ -98,13 +97,6 @@ def _is_relevant(key: str, value: object, settings: Settings) -> bool:
         return False
     is_known = key in FOR_OTHER_SCHEDULERS or key == HAMI_WEBHOOK or deciding_annotations({key: value})
     return bool(is_known or gang_key_meant_by(key) or _AMOUNT.match(str(value)))
-
-
-def _at(value: Any, keys: Keys) -> object:
-    for key in keys:
-        in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
-        value = value[key] if in_list else mapping(value).get(str(key))
-    return value
 
 
 def _message(key: str, value: str, is_label: bool, pods: Pods, settings: Settings) -> str | None:

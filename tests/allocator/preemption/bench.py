@@ -11,7 +11,7 @@ from allocator.gangs.planning import Member
 from allocator.gangs.unplaced import UnplacedGang, UnplacedGangs
 from allocator.preemption.preemptor import Preemptor
 from allocator.preemption.proposals import Proposal, ProposalReview
-from allocator.preemption.search import find_evictions, finish
+from allocator.preemption.search import find_evictions
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.rejections import Rejections
 from allocator.scheduling.unschedulable import UnschedulablePods
@@ -46,7 +46,12 @@ def members_of(pods, ledger):
 
 
 def evictions(ledger, pods, **more):
-    return finish(find_evictions(members_of(pods, ledger), ledger, Placer(ledger), **more))
+    steps = find_evictions(members_of(pods, ledger), ledger, Placer(ledger), **more)
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
 
 
 class Bench:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuslice.core import names
-from gpuslice.core.field_path import MapKey, child, path_keys
+from gpuslice.core.field_path import MapKey, child, path_keys, value_under
 from gpuslice.core.gang import Convention, Gang, Membership, size_from
 from gpuslice.core.group_kinds import EXCLUSIVE_TOPOLOGY, has_first_pod_lead, job_set_size
 from gpuslice.core.rawjson import Json, annotations_of, mapping, sequence
@@ -66,10 +66,7 @@ def batches_of(
 def value_at(root: Any, path: str, up: int = 0) -> Any:
     """The value at a finding's path, or that many keys above it. None if there is none."""
     keys = path_keys(path)
-    for key in keys[: len(keys) - up]:
-        is_position = isinstance(key, int) and key < len(sequence(root))
-        root = root[key] if is_position else mapping(root).get(str(key))
-    return root
+    return value_under(root, keys[: len(keys) - up])
 
 
 def _name(workload: Json) -> str:
