@@ -3,21 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from allocator.state.info import NodeInfo, Taint
+from allocator.state.pools import PASSING_TAINTS
 from allocator.state.predicates import HARD_EFFECTS, is_selected, untolerated
 from gpuslice.core.rawjson import Json
-
-# Kubernetes, autoscalers and node agents set these while a node starts, ails or leaves. No pod should tolerate them.
-_PASSING = (
-    *("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cilium.io/", "karpenter.sh/"),
-    *("ToBeDeletedByClusterAutoscaler", "startup-taint.cluster-autoscaler.", "status-taint.cluster-autoscaler."),
-)
 
 
 def by_lasting_taints(nodes: Iterable[NodeInfo]) -> dict[tuple[Taint, ...], list[NodeInfo]]:
     """Groups nodes by the taints that set them aside for certain pods."""
     pools: dict[tuple[Taint, ...], list[NodeInfo]] = {}
     for node in nodes:
-        lasting = (t for t in node.taints if t.effect in HARD_EFFECTS and not t.key.startswith(_PASSING))
+        lasting = (t for t in node.taints if t.effect in HARD_EFFECTS and not t.key.startswith(PASSING_TAINTS))
         pools.setdefault(tuple(sorted(lasting)), []).append(node)
     return pools
 

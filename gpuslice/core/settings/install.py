@@ -16,6 +16,7 @@ from gpuslice.core.settings.admission import AdmissionSettings
 from gpuslice.core.settings.base import Section
 from gpuslice.core.settings.dialects import Dialect, Preset, Role, presets
 from gpuslice.core.settings.plugin import PluginSettings
+from gpuslice.core.settings.pools import ConsolidationSettings, Pool, check_apart
 
 _DNS_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _RESOURCE_NAME = rf"^{_DNS_NAME}/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
@@ -95,6 +96,8 @@ class Settings(Section):
     nomination: NominationSettings = NominationSettings()
     admission: AdmissionSettings = AdmissionSettings()
     plugin: PluginSettings = PluginSettings()
+    pools: tuple[Pool, ...] = ()
+    consolidation: ConsolidationSettings = ConsolidationSettings()
 
     @field_validator("dialects")
     @classmethod
@@ -129,6 +132,19 @@ class Settings(Section):
         if self.plugin.enforce and not self.uses_own_plugin:
             fix = "remove this key, or set movingToOwnPlugin"
             raise ValueError(f"plugin.enforce: only our own device plugin enforces; {fix}")
+        return self
+
+    @model_validator(mode="after")
+    def _pools_are_usable(self) -> Self:
+        check_apart(self.pools)
+        if self.consolidation.enabled and not self.pools:
+            raise ValueError("consolidation.enabled: it empties only the nodes of pools; declare one under pools")
+        for position, pool in enumerate(self.pools):
+            if pool.memory_mib <= self.headroom_mib:
+                cause = f"headroomMiB leaves nothing of {pool.memory_mib} MiB; write the size of one card in MiB"
+                raise ValueError(f"pools[{position}].memoryMiB: {cause}")
+            if ours := sorted(pool.resources.keys() & self.managed_resources):
+                raise ValueError(f"pools[{position}].resources: {ours[0]} follows from gpus and memoryMiB; remove it")
         return self
 
     @cached_property
@@ -216,6 +232,7 @@ def _expectation(detail: ErrorDetails) -> str:
     if detail["type"] == "string_pattern_mismatch" and _DNS_NAME in detail["ctx"]["pattern"]:
         return "use lower-case letters, digits, '-' and '.'"
     plainly = {"tuple_type": "write a list, such as [a, b]", "model_type": "write keys and values"}
+    plainly["dict_type"] = plainly["model_type"]
     return plainly.get(detail["type"], detail["msg"].replace("Input", "it"))
 
 
