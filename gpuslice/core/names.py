@@ -35,6 +35,8 @@ EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
 EVICT_IDLE_CONTROLLED = PREFIX + "evict-idle-controlled"
 # The label on a pod of `gpuslice verify`.
 VERIFY = PREFIX + "verify"
+# The label on the ConfigMap of moves, by which admission sees it. Its value is the release's name.
+MOVES = PREFIX + "moves"
 # The label on a sandbox's node that runs no container.
 SIMULATED = PREFIX + "simulated"
 
@@ -80,6 +82,11 @@ class Install:
     def settings_config_map(self) -> str:
         """Holds the settings under the key `settings.yaml`."""
         return f"{self.name}-settings"
+
+    @property
+    def moves_config_map(self) -> str:
+        """Holds the plan of moves and its progress. Also names the Role that lets a user write it."""
+        return f"{self.name}-moves"
 
     @property
     def scheduler(self) -> str:

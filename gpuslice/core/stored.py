@@ -39,9 +39,9 @@ class Format:
         return value
 
     @contextmanager
-    def decoding(self, text: str, annotation: str) -> Iterator[Json]:
+    def decoding(self, text: str, annotation: str, kind: str = "annotation") -> Iterator[Json]:
         """Yields the value in the current version. Any error becomes a FormatError that names the annotation."""
-        with confined(f"annotation {annotation}"):
+        with confined(f"{kind} {annotation}"):
             value = orjson.loads(text)
             if not 1 <= (version := take(value, "v", int)) <= self.version:
                 raise ValueError(f"it has version {version} and this release reads {self.version}; upgrade gpuslice")
