@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from allocator.backends.registry import ConfiguredLedger
 from allocator.gangs.calls import finished_members
 from allocator.gangs.needs import count_succeeded
+from allocator.preemption.budgets import Budget
+from allocator.preemption.eviction import list_budgets
 from allocator.query.gangs import members_awaited
+from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from gpuslice.core.gang import Gang
 from gpuslice.core.group_kinds import GroupKind, group_kinds
 from gpuslice.core.objects import Pod
+from gpuslice.core.rawjson import mapping
 from gpuslice.core.settings.install import Settings
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Refused
@@ -18,8 +23,47 @@ from gpuslice.kube.optional import served_version
 from gpuslice.kube.paths import NODES, PODS, RESOURCE_QUOTAS, UNFINISHED, object_path
 
 
-async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]]:
-    """The ledger, and the pods that have no node yet. It has no caps if the user may not list every quota."""
+class Listing(NamedTuple):
+    """What a plan of moves is made from."""
+
+    ledger: Ledger
+    placer: Placer
+    # By UID: every unfinished pod, bound or not.
+    pods: dict[str, Pod]
+    budgets: list[Budget]
+    # By a StatefulSet's UID: the revision of the pods that it now creates.
+    revisions: dict[str, str]
+    # The kinds that the user may not list, which a plan therefore ignores.
+    hidden: list[str]
+
+
+async def load_listing(kube: Kube, settings: Settings) -> Listing:
+    pods: dict[str, Pod] = {}
+    ledger, _ = await load_ledger(kube, settings, pods)
+    listing = Listing(ledger, Placer(ledger), pods, [], {}, [])
+    if await load_gang_sizes(kube, ledger, ledger.gangs.states):
+        listing.hidden.append("pod groups")
+    try:
+        listing.budgets.extend(await list_budgets(kube))
+    except Refused:
+        listing.hidden.append("PodDisruptionBudgets")
+    try:
+        listing.revisions.update(await list_revisions(kube))
+    except Refused:
+        listing.hidden.append("StatefulSets")
+    return listing
+
+
+async def list_revisions(kube: Kube) -> dict[str, str]:
+    sets = await kube.list_all(object_path("apps/v1", "statefulsets"))
+    return {each["metadata"]["uid"]: new for each in sets if (new := mapping(each, "status").get("updateRevision"))}
+
+
+async def load_ledger(kube: Kube, settings: Settings, kept: dict[str, Pod] | None = None) -> tuple[Ledger, list[Pod]]:
+    """The ledger, and the pods that have no node yet. It has no caps if the user may not list every quota.
+
+    Every pod is put into `kept`, by UID.
+    """
     ledger = ConfiguredLedger(settings)
     unbound = []
     async for page in kube.pages(NODES):
@@ -28,6 +72,9 @@ async def load_ledger(kube: Kube, settings: Settings) -> tuple[Ledger, list[Pod]
     async for page in kube.pages(PODS, UNFINISHED):
         for pod in page["items"]:
             ledger.observe_pod(pod)
+            if kept is not None:
+                pod["metadata"].pop("managedFields", None)
+                kept[pod["metadata"]["uid"]] = pod
             if not pod["spec"].get("nodeName"):
                 unbound.append(pod)
     with suppress(Refused):

@@ -26,6 +26,8 @@ from gpuslice.core.stored import FormatError
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 CORDON = "node.kubernetes.io/unschedulable"
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+_NODE_MARKS = (DO_NOT_DISRUPT, "cluster-autoscaler.kubernetes.io/scale-down-disabled")
 _LARGEST_SHARED_BYTES = 4096
 _PLAIN_SCOPE = PodScope()
 _DEFAULT_SETTINGS = Settings()
@@ -56,6 +58,8 @@ class NodeInfo:
     checks_init_containers: bool = False
     # Each cordon annotation that the node has, with the UUIDs and indexes that it lists.
     cordons: tuple[tuple[str, frozenset[str]], ...] = ()
+    # The annotation with which it asks an autoscaler to leave its pods alone, if it has one.
+    do_not_disrupt: str = ""
 
     @property
     def cards(self) -> tuple[Card, ...]:
@@ -145,6 +149,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         problem=problem,
         cordoned=frozenset(card.uuid for _, entries in cordons for card in cards if entries & card.known_as),
         cordons=cordons,
+        do_not_disrupt=next((key for key in _NODE_MARKS if annotations.get(key) == "true"), ""),
         cpu_milli=scaled(str(allocatable.get("cpu", 0)), 1000),
         memory_bytes=scaled(str(allocatable.get("memory", 0))),
         resources={_shared_text(k): scaled(str(v)) for k, v in allocatable.items() if k not in ("cpu", "memory")},

@@ -1,0 +1,1 @@
+"""Moves pods to other cards: who may move, the plans, and carrying them out."""

@@ -1,0 +1,204 @@
+"""Says whether a running pod may be moved, and what its replacement will look like."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from types import MappingProxyType
+
+from allocator.preemption.budgets import Budget
+from allocator.query.unweighed import PREFERENCES, not_considered
+from allocator.state.info import DO_NOT_DISRUPT, REQUIRED, PodInfo
+from allocator.state.ledger import Ledger
+from gpuslice.core.confinement import confined
+from gpuslice.core.errors import GpusliceError, listed
+from gpuslice.core.objects import Pod
+from gpuslice.core.pods import MIRROR, condition, controller_of
+from gpuslice.core.rawjson import Json, annotations_of, comma_list, mapping, sequence
+from gpuslice.core.request.model import PodRequest
+
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+SAFE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+_HOSTNAME = "kubernetes.io/hostname"
+_REPLACING = {("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet"), ("v1", "ReplicationController")}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_SECONDS)})")
+_LONGEST_DURATION = 64
+
+
+def replacement_key(pod: Pod, request: PodRequest | None) -> str:
+    """Text that is equal for a pod and the one that its controller creates in its place. Empty if there is none.
+
+    Like replicas share a key. The charge is left out, since admission works that out anew for each pod.
+    """
+    owner = controller_of(pod)
+    if request is None or not owner:
+        return ""
+    shares = [(c.name, c.share) for c in request.containers]
+    asked = [(name, s.cards, s.memory_mib, s.memory_percent, s.cores) for name, s in shares]
+    name = pod["metadata"]["name"] if owner.get("kind") == "StatefulSet" else ""
+    return f"{owner.get('uid')}/{hashlib.sha256(repr((name, asked)).encode()).hexdigest()[:16]}"
+
+
+def replacement_of(pod: PodInfo) -> PodInfo:
+    """The pod that will take this one's place, as a plan places it: packed, whatever policy it asks for."""
+    request = pod.demand.request
+    assert request is not None
+    # Its percentage is not cut down to the old pod's charge, as it is charged anew. `most_mib` keeps it off the cards
+    # where it would cost more than that.
+    containers = tuple(
+        replace(c, share=replace(c.share, charged_mib=None)) if c.share.memory_mib is None and request.most_mib else c
+        for c in request.containers
+    )
+    request = replace(request, containers=containers, node_policy="pack", card_policy="pack")
+    return replace(pod, node="", grants=(), awaits_plugin=False, demand=replace(pod.demand, request=request))
+
+
+class Movable:
+    """Judges the ledger's pods. `pods` has their objects by UID, and a pod that is not among them stays.
+
+    `now` is Unix time. `revisions` has, by a StatefulSet's UID, the revision of the pods that it now creates.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        pods: Mapping[str, Pod],
+        budgets: Sequence[Budget],
+        now: float,
+        min_age_seconds: float = 0,
+        revisions: Mapping[str, str] = MappingProxyType({}),
+    ) -> None:
+        self._ledger, self._pods, self._budgets = ledger, pods, budgets
+        self._now, self._min_age, self._revisions = now, min_age_seconds, revisions
+
+    def why_stays(self, pod: PodInfo) -> str:
+        """What keeps the pod in place, as words that follow its name. Empty if it may be moved."""
+        if pod.uid not in self._ledger.bound:
+            return "has room reserved there and is not yet bound"
+        if pod.ends_at is not None:
+            return "is terminating"
+        if (raw := self._pods.get(pod.uid)) is None:
+            return "is newer than the list of pods"
+        try:
+            with confined("it"):
+                return (
+                    why_not_replaced(raw)
+                    or self._why_marked(pod, raw)
+                    or self._why_not_placeable(pod, raw)
+                    or self._why_not_now(pod, raw)
+                )
+        except GpusliceError as error:
+            return f"cannot be judged: {error}"
+
+    def budgets_of(self, pod: PodInfo) -> list[Budget]:
+        return [budget for budget in self._budgets if budget.namespace in (None, pod.namespace) and budget.covers(pod)]
+
+    def _why_marked(self, pod: PodInfo, raw: Pod) -> str:
+        if mark := self._ledger.nodes[pod.node].info.do_not_disrupt:
+            return f'is on a node with the annotation {mark}: "true"'
+        return why_marked(raw, self._now)
+
+    def _why_not_placeable(self, pod: PodInfo, raw: Pod) -> str:
+        """Why nobody can promise where its replacement lands."""
+        spec, settings = raw["spec"], self._ledger.settings
+        if pod.demand.request is None or not pod.grants or pod.problem:
+            return "has no GPU request or record that can be read"
+        if pod.gang and self._ledger.gangs.size(pod.gang):
+            return "is a member of a gang"
+        if (scheduler := spec.get("schedulerName", settings.scheduler_name)) not in settings.our_schedulers:
+            return f"is placed by another scheduler, {scheduler}"
+        if _is_pinned(spec):
+            return "is pinned to its node by name"
+        if volume := _host_path(raw):
+            return f"keeps data on its node, in the hostPath volume {volume}"
+        if unweighed := [name for name in not_considered(spec, self._ledger, ()) if name not in PREFERENCES]:
+            return f"has {listed(unweighed)}, which a plan cannot weigh"
+        return ""
+
+    def _why_not_now(self, pod: PodInfo, raw: Pod) -> str:
+        workload, revision = _revision_of(raw)
+        if workload in self._rolling or self._revisions.get(workload, revision) != revision:
+            return "belongs to a workload that is being rolled out"
+        if condition(raw, "Ready").get("status") == "False":
+            return "is not Ready"
+        if self._min_age and self._now - pod.created < self._min_age:
+            return f"is younger than {self._min_age:g} s"
+        # Each move waits for a Ready replacement, so a budget that allows one disruption allows them all in turn.
+        budgets = self.budgets_of(pod)
+        if len(budgets) > 1:
+            return f"is under several disruption budgets ({listed([b.name for b in budgets])}), so it cannot be evicted"
+        if budgets and budgets[0].allowed < 1:
+            return f"is under the disruption budget {budgets[0].name}, which allows no disruption now"
+        return ""
+
+    @cached_property
+    def _rolling(self) -> set[str]:
+        """The workloads that have pods of several revisions."""
+        first: dict[str, str] = {}
+        found = (_revision_of(pod) for pod in self._pods.values() if "deletionTimestamp" not in pod["metadata"])
+        return {workload for workload, revision in found if first.setdefault(workload, revision) != revision}
+
+
+def why_not_replaced(pod: Pod) -> str:
+    """Why no like pod would follow this one's eviction, or nothing."""
+    owner = controller_of(pod)
+    kind = owner.get("kind")
+    if MIRROR in annotations_of(pod):
+        return "is a static pod"
+    if not owner:
+        return "has no controller to replace it"
+    if kind == "DaemonSet":
+        return "belongs to a DaemonSet"
+    if kind == "Job":
+        return "belongs to a Job, and would lose its work"
+    return "" if (owner.get("apiVersion"), kind) in _REPLACING else f"belongs to a {kind}, which may not replace it"
+
+
+def why_marked(pod: Pod, now: float) -> str:
+    """The autoscaler's mark that protects this pod, with a GPU or without, or nothing."""
+    annotations = annotations_of(pod)
+    if annotations.get(SAFE_TO_EVICT) == "false":
+        return f'has the annotation {SAFE_TO_EVICT}: "false"'
+    value, started = annotations.get(DO_NOT_DISRUPT, ""), mapping(pod, "status").get("startTime")
+    # Karpenter also takes a duration, which counts from the pod's start.
+    lasts = _seconds(value)
+    if value == "true" or (lasts and (not started or now - datetime.fromisoformat(started).timestamp() < lasts)):
+        return f'has the annotation {DO_NOT_DISRUPT}: "{value}"'
+    return ""
+
+
+def _seconds(duration: str) -> float:
+    """Reads a duration as Go writes it, such as 1h30m. Anything else is 0."""
+    if len(duration) > _LONGEST_DURATION or _DURATION_PART.sub("", duration.removeprefix("+")):
+        return 0
+    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(duration))
+
+
+def _is_pinned(spec: Json) -> bool:
+    def names_one_node(term: object) -> bool:
+        by_label = (each for each in sequence(term, "matchExpressions") if each["key"] == _HOSTNAME)
+        return any(e["operator"] == "In" and len(e["values"]) == 1 for e in (*by_label, *sequence(term, "matchFields")))
+
+    terms = sequence(spec, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+    return _HOSTNAME in mapping(spec, "nodeSelector") or (bool(terms) and all(map(names_one_node, terms)))
+
+
+def _host_path(pod: Pod) -> str:
+    """The name of a hostPath volume that the pod has not declared safe to leave, in Cluster Autoscaler's words."""
+    annotations = annotations_of(pod)
+    if annotations.get(SAFE_TO_EVICT) == "true":
+        return ""
+    local = (volume["name"] for volume in sequence(pod, "spec", "volumes") if "hostPath" in volume)
+    return next((name for name in local if name not in comma_list(annotations.get(SAFE_VOLUMES, ""))), "")
+
+
+def _revision_of(pod: Pod) -> tuple[str, str]:
+    """What stands for the pod's workload, and the revision of its template."""
+    owner, labels = controller_of(pod), mapping(pod, "metadata", "labels")
+    if owner.get("kind") == "ReplicaSet" and (revision := labels.get("pod-template-hash")):
+        return f"{pod['metadata']['namespace']}/{str(owner.get('name')).removesuffix(revision)}", revision
+    is_stateful = owner.get("kind") == "StatefulSet"
+    return owner.get("uid", ""), labels.get("controller-revision-hash", "") if is_stateful else ""
