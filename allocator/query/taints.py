@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from allocator.state.info import NodeInfo, Taint
-from allocator.state.pools import PASSING_TAINTS
+from allocator.state.pools import lasting_taints
 from allocator.state.predicates import HARD_EFFECTS, is_selected, untolerated
 from gpuslice.core.rawjson import Json
 
@@ -12,8 +12,7 @@ def by_lasting_taints(nodes: Iterable[NodeInfo]) -> dict[tuple[Taint, ...], list
     """Groups nodes by the taints that set them aside for certain pods."""
     pools: dict[tuple[Taint, ...], list[NodeInfo]] = {}
     for node in nodes:
-        lasting = (t for t in node.taints if t.effect in HARD_EFFECTS and not t.key.startswith(PASSING_TAINTS))
-        pools.setdefault(tuple(sorted(lasting)), []).append(node)
+        pools.setdefault(lasting_taints(node), []).append(node)
     return pools
 
 

@@ -16,6 +16,7 @@ from allocator.query.tolerations import ExtendedResourceToleration
 from allocator.scheduling.placer import Placer
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
+from allocator.state.pool_shapes import expandable_pools
 from allocator.state.predicates import REQUIRED, exclusions, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
@@ -40,17 +41,23 @@ _Kind: TypeAlias = tuple[tuple[str, int, bool], ...]
 
 
 class _Hardware:
-    """The nodes at one version of the ledger."""
+    """The nodes at one version of the ledger, with one more of each pool."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.version = ledger.nodes_version
         self._headroom = ledger.settings.headroom_mib
         everyone = [node.info for node in ledger.nodes.values()]
-        self._nodes = [info for info in everyone if info.cards]
+        real = [info for info in everyone if info.cards]
+        self._is_only_declared = not real
+        self.pools = expandable_pools(ledger.nodes, ledger.settings)
+        # The real nodes of a pool tell all that an imaginary one could, and their labels and taints are certain.
+        declared = [each.example.info for each in self.pools if each.spare == each.pool.max_nodes]
+        everyone += declared
+        self._nodes = real + declared
         self.models = {card.model for info in self._nodes for card in info.cards}
         self.resources = {name for info in everyone for name, amount in info.resources.items() if amount > 0}
-        self._pools = by_lasting_taints(self._nodes)
-        self.has_taints = any(self._pools)
+        self._by_taints = by_lasting_taints(self._nodes)
+        self.has_taints = any(self._by_taints)
         self.card_sizes = lru_cache(_ANSWERS_KEPT)(self._card_sizes)
         self.never_fits = lru_cache(_ANSWERS_KEPT)(self._never_fits)
         self.taints_in_the_way = lru_cache(_ANSWERS_KEPT)(self._taints_in_the_way)
@@ -68,12 +75,15 @@ class _Hardware:
         return tuple(CardSize(size, mig) for size, mig in sorted(sizes) if size > 0)
 
     def _never_fits(self, request: PodRequest, _origins: Hashable) -> NeverFits | None:
+        if self._is_only_declared and (request.selector.use_uuids or request.selector.mig):
+            # A pool declares neither UUIDs nor MIG instances.
+            return None
         return never_fits(request, self._empty_nodes(request.selector), self.models)
 
     def _taints_in_the_way(self, request: PodRequest, constraints: bytes) -> tuple[tuple[str, str], ...]:
         holds = cache(lambda kind: never_fits(request, [_empty(kind)], self.models) is None)
         spec = orjson.loads(constraints)
-        taints = fewest_to_tolerate(spec, self._pools, lambda info: holds(self._kind(info, request.selector)))
+        taints = fewest_to_tolerate(spec, self._by_taints, lambda info: holds(self._kind(info, request.selector)))
         return tuple((taint.key, taint.effect) for taint in taints)
 
     def _find_empty_nodes(self, selector: CardSelector) -> list[tuple[CardRoom, ...]]:

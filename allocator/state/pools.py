@@ -6,6 +6,7 @@ from allocator.state.backend import Offer
 from allocator.state.demand import PODS
 from allocator.state.info import NodeInfo, Taint
 from allocator.state.node_state import NodeState
+from allocator.state.predicates import HARD_EFFECTS
 from gpuslice.core import names
 from gpuslice.core.inventory import Card, Inventory
 from gpuslice.core.other_plugins import dialect_of
@@ -48,7 +49,10 @@ def nodes_by_pool(nodes: Iterable[NodeState], settings: Settings) -> dict[str, l
 
 
 def pool_node(pool: Pool, settings: Settings, number: int = 1) -> NodeState:
-    """A node that the pool could add. Its name, such as `new a100 node 1`, is one that no real node can have."""
+    """A node that the pool could add. Its name, such as `new a100 node 1`, is one that no real node can have.
+
+    Take the pool from `allocator.state.pool_shapes`, which corrects it by the nodes that it has.
+    """
     return imaginary_node(
         f"new {pool.name} node {number}",
         settings,
@@ -67,6 +71,11 @@ def taints_of(pool: Pool) -> tuple[Taint, ...]:
     """The lasting taints that the pool's tolerations stand for."""
     lasting = (each for each in pool.tolerations if not each.key.startswith(PASSING_TAINTS))
     return tuple(dict.fromkeys(Taint(each.key, each.value, each.effect or "NoSchedule") for each in lasting))
+
+
+def lasting_taints(node: NodeInfo) -> tuple[Taint, ...]:
+    """The taints that set the node aside for certain pods."""
+    return tuple(sorted(t for t in node.taints if t.effect in HARD_EFFECTS and not t.key.startswith(PASSING_TAINTS)))
 
 
 def imaginary_node(

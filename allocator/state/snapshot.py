@@ -171,9 +171,15 @@ class Snapshot:
                 self._changed[node] = replace(self.room(node), closed=_HOST_ROOM_SAVED)
 
     def add_node(self, node: NodeState) -> None:
-        self._nodes = {**self._nodes, node.info.name: node}
-        room = self._changed[node.info.name] = node.room()
-        self._sizes = {*self._sizes, *((card.size_mib, card.mig) for card in room.cards)}
+        self.add_nodes([node])
+
+    def add_nodes(self, nodes: Iterable[NodeState]) -> None:
+        """Each call copies the table of nodes, so add many at once."""
+        added = {node.info.name: node for node in nodes}
+        rooms = {name: node.room().shared() for name, node in added.items()}
+        self._nodes = {**self._nodes, **added}
+        self._changed |= rooms
+        self._sizes = {*self._sizes, *((card.size_mib, card.mig) for room in {*rooms.values()} for card in room.cards)}
 
     def remove_node(self, name: str) -> None:
         self._nodes = {other: state for other, state in self._nodes.items() if other != name}
