@@ -60,6 +60,8 @@ class NodeInfo:
     cordons: tuple[tuple[str, frozenset[str]], ...] = ()
     # The annotation with which it asks an autoscaler to leave its pods alone, if it has one.
     do_not_disrupt: str = ""
+    # Unix time.
+    created: float = 0.0
 
     @property
     def cards(self) -> tuple[Card, ...]:
@@ -150,6 +152,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
         cordoned=frozenset(card.uuid for _, entries in cordons for card in cards if entries & card.known_as),
         cordons=cordons,
         do_not_disrupt=next((key for key in _NODE_MARKS if annotations.get(key) == "true"), ""),
+        created=_unix_time(metadata.get("creationTimestamp")) or 0.0,
         cpu_milli=scaled(str(allocatable.get("cpu", 0)), 1000),
         memory_bytes=scaled(str(allocatable.get("memory", 0))),
         resources={_shared_text(k): scaled(str(v)) for k, v in allocatable.items() if k not in ("cpu", "memory")},

@@ -89,6 +89,11 @@ class Install:
         return f"{self.name}-moves"
 
     @property
+    def consolidation_config_map(self) -> str:
+        """Holds what consolidation has done, for the next leader."""
+        return f"{self.name}-consolidation"
+
+    @property
     def scheduler(self) -> str:
         """Names the scheduler's Deployment, service account and Lease."""
         return f"{self.name}-scheduler"

@@ -131,6 +131,12 @@ class ConsolidationSettings(Section):
     """Whether the allocator empties the least-used nodes of pools, so that an autoscaler can remove them."""
 
     enabled: bool = False
+    interval_seconds: int = Field(default=30, ge=1, le=86_400)
+    max_moves_per_hour: int = Field(default=60, ge=1, le=10_000)
+    # Younger pods are not moved, and younger nodes not emptied.
+    min_age_seconds: int = Field(default=600, ge=0, le=30 * 86_400)
+    # How long the autoscaler may take to remove an empty node.
+    removal_seconds: int = Field(default=1800, ge=1, le=86_400)
 
 
 def check_apart(pools: tuple[Pool, ...]) -> None:
