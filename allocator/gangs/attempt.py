@@ -108,7 +108,7 @@ class Attempt:
         if has_preferences and self.open_to_choice and not claims_volumes(pod["spec"]):
             snapshot = room_for(self._ledger, [self.unbound[uid]], takes_saved=False)
             demand = snapshot.within_quota(self.unbound[uid].pod)
-            feasible = [placement.node for placement in self._placer.fitting(demand, nodes, snapshot)]
+            feasible = [placement.node for placement in self._placer.choices(demand, nodes, snapshot)]
         if len(feasible) > 1:
             self._choosing = uid
             self._chosen.clear()

@@ -91,9 +91,11 @@ class Claims:
         ours = {grant.uuid for reservation in reservations for grant in reservation.pod.grants}
         for other in gone:
             if ledger.is_unsent(other.uid) and any(grant.uuid in ours for grant in other.grants):
+                # A booking may be no pod's yet, and the mover wakes a replacement that loses one.
+                if ledger.reservations[other.uid].stage is not Stage.BOOKED:
+                    self._waiting.retry_in(other, 0)
                 self.drop(other.uid)
                 ledger.release(other.uid)
-                self._waiting.retry_in(other, 0)
         return True
 
     def drop(self, uid: str) -> None:

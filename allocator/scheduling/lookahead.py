@@ -96,9 +96,9 @@ class Lookahead:
             yield plan
 
     def booked(self, pod: PodInfo) -> str:
-        """The node where the pod already holds its cards, as each member of a gang that is being placed does."""
+        """The node where the pod already has its cards: a member of a gang that is being placed, or a replacement."""
         held = self._ledger.reservations.get(pod.uid)
-        return held.pod.node if held and held.stage is Stage.HELD else ""
+        return held.pod.node if held and held.stage in (Stage.HELD, Stage.BOOKED) else ""
 
     def planned(self, pod: PodInfo, snapshot: Snapshot) -> Placement | None:
         """The pod's planned place, if it has one and that still has room and quota in the snapshot."""

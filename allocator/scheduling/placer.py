@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,8 +53,32 @@ class Placer:
         return dict(zip(nodes, self._rooms(demand, nodes, instead), strict=True))
 
     def best(self, demand: Demand, nodes: Collection[str], instead: _Instead = None) -> Placement | None:
-        """The cheapest place that fits, preferring nodes with no queue for the device plugin. Raises Unfinished."""
+        """The cheapest place that fits. Raises Unfinished.
+
+        Cards that are being emptied come last, and before them nodes with a queue for the device plugin.
+        """
         names = nodes if isinstance(nodes, list) else list(nodes)
+        spared = self._sparing(instead)
+        return (spared and self._cheapest(demand, names, spared)) or self._cheapest(demand, names, instead)
+
+    def choices(self, demand: Demand, nodes: Collection[str], instead: _Instead = None) -> list[Placement]:
+        """`fitting`, for kube-scheduler to choose among: with cards that are being emptied only if no other fits."""
+        spared = self._sparing(instead)
+        return (spared and self.fitting(demand, nodes, spared)) or self.fitting(demand, nodes, instead)
+
+    def _sparing(self, instead: _Instead) -> Snapshot | None:
+        """The same view with the cards that are being emptied out of use. None if there are none."""
+        if not self._ledger.emptying:
+            return None
+        snapshot, rooms = self._snapshot(instead), {}
+        for node, uuids in self._ledger.emptying.items():
+            if (room := snapshot.room(node)).cards:
+                cards = zip(snapshot.node(node).cards, room.cards, strict=True)
+                left = (each._replace(usable=False) if card.uuid in uuids else each for card, each in cards)
+                rooms[node] = replace(room, cards=tuple(left))
+        return snapshot.fork(rooms)
+
+    def _cheapest(self, demand: Demand, names: list[str], instead: _Instead) -> Placement | None:
         rows, costs, scores = self._judge(demand, names, instead)
         at_once = np.where(self._table.hosts.busy.take(rows), np.inf, costs)
         for ranking in (at_once, costs):
@@ -101,5 +126,7 @@ class Placer:
         return scores
 
     def _rooms(self, demand: Demand, nodes: Collection[str], instead: _Instead) -> Iterable[NodeRoom]:
-        snapshot = instead if isinstance(instead, Snapshot) else self._ledger.snapshot().fork(instead)
-        return snapshot.rooms_seen_by(demand, nodes)
+        return self._snapshot(instead).rooms_seen_by(demand, nodes)
+
+    def _snapshot(self, instead: _Instead) -> Snapshot:
+        return instead if isinstance(instead, Snapshot) else self._ledger.snapshot().fork(instead)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from allocator import metrics
 from allocator.binding.binder import Binder, BindRefused
 from allocator.binding.leadership import Leadership
-from allocator.scheduling.lookahead import Lookahead
+from allocator.scheduling.lookahead import Lookahead, still_fits
 from allocator.scheduling.other_devices import nodes_lacking_devices, other_resources
 from allocator.scheduling.over_quota import quota_verdict
 from allocator.scheduling.placer import Placement, Placer
@@ -127,6 +127,8 @@ class Scheduler:
             return False
         if info.gang:
             return self.lookahead.booked(info) == node
+        if (own := self._ledger.reservations.get(info.uid)) and own.stage is Stage.BOOKED:
+            return own.pod.node == node and self._as_booked(info, own) is not None
         snapshot = self._ledger.open_to(info)
         if planned:
             return (place := self.lookahead.planned(info, snapshot)) is not None and place.node == node
@@ -202,11 +204,11 @@ class Scheduler:
         return str(verdict.over) if verdict else f"another pod took the GPU room on {node} first"
 
     def _take_back_hold(self, info: PodInfo) -> Reservation | None:
-        """Drops the pod's hold. Returns its claim, which stays until the pod has somewhere to go."""
+        """Drops the pod's hold. Returns its claim or booking, which stays until the pod has somewhere to go."""
         reservation = self._ledger.reservations.get(info.uid)
         if info.uid in self._ledger.bound or (reservation is not None and reservation.stage is Stage.BINDING):
             raise NotNow("an earlier Binding of this pod has landed, or may yet")
-        if reservation is not None and reservation.stage is Stage.CLAIMED:
+        if reservation is not None and reservation.is_ahead:
             return reservation
         self._ledger.release(info.uid)
         return None
@@ -216,16 +218,27 @@ class Scheduler:
         snapshot, best = self._ledger.open_to(info), None
         demand = snapshot.within_quota(info)
         if claim is None and (demand.request is None or self.has_preferences(spec, nodes)):
-            nodes = [placement.node for placement in self._placer.fitting(demand, nodes, snapshot)]
+            nodes = [placement.node for placement in self._placer.choices(demand, nodes, snapshot)]
             if len(nodes) != 1:
                 return nodes
         if claim is not None and claim.pod.node in nodes:
             # Pods were evicted for this room, so it comes before a better fit elsewhere.
-            best = self._placer.best(demand, [claim.pod.node], snapshot)
+            best = self._as_booked(info, claim) or self._placer.best(demand, [claim.pod.node], snapshot)
         if (best := best or self.lookahead.choose(info, demand, nodes, snapshot)) is None:
             return []
         self._hold(info, best, PROVISIONING_HOLD_SECONDS if claims_volumes(spec) else HOLD_SECONDS)
         return [best.node]
+
+    def _as_booked(self, info: PodInfo, booking: Reservation) -> Placement | None:
+        """The very cards that are booked for a moved pod's replacement, if they still hold it."""
+        node, request = booking.pod.node, info.demand.request
+        if booking.stage is not Stage.BOOKED or booking.allocation is None or request is None:
+            return None
+        uuids = {name: [grant.uuid for grant in grants] for name, grants in booking.allocation.containers.items()}
+        cards, snapshot = self._ledger.nodes[node].assignment(request, uuids), self._ledger.booked_room(info, node)
+        demand = snapshot.within_quota(info)
+        fits = cards is not None and still_fits(demand, snapshot.room_seen_by(demand, node), cards)
+        return Placement(node, cards, 0) if cards and fits else None
 
     def _hold(self, info: PodInfo, placement: Placement, seconds: float) -> Reservation:
         self._ledger.release(info.uid)

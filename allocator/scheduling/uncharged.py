@@ -24,7 +24,7 @@ def why_uncovered(pod: PodInfo, ledger: Ledger) -> str:
         if request.most_mib is None:
             return f"ResourceQuota {cap.quota} has not counted this pod, which never met the webhook; create it again"
         own = ledger.reservations.get(pod.uid)
-        held = ledger.quotas.held_under(pod.namespace, cap) - (counted_mib(own.pod) if own else 0)
+        held = ledger.quotas.held_under(pod.namespace, cap) - (counted_mib(own.pod) if own and own.pod.namespace else 0)
         excess = held + request.most_mib - cap.hard
         if excess > 0 and excess > _held_on_lost_nodes(pod.namespace, cap, ledger):
             return (

@@ -39,6 +39,8 @@ class Ledger:
         self.quotas = Quotas()
         self.saved = SavedRoom(settings, self._saved_changed)
         self.gangs = Gangs(settings)
+        # By node: the UUIDs of cards that are being emptied, or lately were. The placer takes them last.
+        self.emptying: Mapping[str, frozenset[str]] = {}
         # How many cards there are, by MiB less the headroom and by whether they are MIG instances.
         self._card_sizes: Counter[tuple[int, bool]] = Counter()
         # How many pods hold cards, by priority.
@@ -104,6 +106,12 @@ class Ledger:
         if saved := self.saved_from(pod):
             snapshot = snapshot.fork()
             snapshot.set_aside(saved, pod.demand)
+        return snapshot
+
+    def booked_room(self, pod: PodInfo, node: str) -> Snapshot:
+        """`snapshot(pod.uid)` without the node's claims. They overlap pods that are leaving, but never a booking."""
+        snapshot = self.snapshot(pod.uid)
+        snapshot.vacate(node, [each for each in snapshot.tenants(node) if self.is_claimant(each.uid)])
         return snapshot
 
     def is_claimant(self, uid: str) -> bool:
@@ -216,7 +224,7 @@ class Ledger:
         if request is not None:
             allocation = state.allocation(pod.uid, request, assignment)
             grants = held_per_card((c.phase, allocation.containers[c.name]) for c in request.containers)
-            queues = stage is not Stage.CLAIMED and state.info.offer is not None and state.info.offer.one_at_a_time
+            queues = stage in (Stage.HELD, Stage.BINDING) and bool(state.info.offer and state.info.offer.one_at_a_time)
             pod = replace(pod, grants=grants, awaits_plugin=queues)
         reservation = self.reservations[pod.uid] = Reservation(
             pod, allocation, stage, expires, state.info, state.arrivals

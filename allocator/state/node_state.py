@@ -1,7 +1,7 @@
 """One node in the ledger: its info, its tenants, and the room that follows from them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from allocator.state.demand import IN_INIT
 from allocator.state.info import NodeInfo, PodInfo
@@ -158,6 +158,14 @@ class NodeState:
     def _held_by(self, pod: PodInfo) -> dict[int, tuple[int, int]]:
         cards = self.info.cards
         return {p: (g.memory_mib, g.cores) for g in pod.grants for p, card in enumerate(cards) if card.uuid == g.uuid}
+
+    def assignment(self, request: PodRequest, uuids: Mapping[str, Sequence[str]]) -> Assignment | None:
+        """Where these cards, given by container name, are in the room. None unless they are what the request needs."""
+        positions = {card.uuid: position for position, card in enumerate(self.info.cards)}
+        chosen = [(c.share.cards, uuids.get(c.name, ())) for c in request.containers]
+        if any(not len(cards) == len(positions.keys() & cards) == count for count, cards in chosen):
+            return None
+        return tuple(tuple(positions[uuid] for uuid in cards) for _, cards in chosen)
 
     def allocation(self, pod_uid: str, request: PodRequest, assignment: Assignment) -> Allocation:
         cards, headroom = self.info.cards, self._settings.headroom_mib

@@ -11,6 +11,8 @@ from gpuslice.core.allocation import Allocation
 class Stage(Enum):
     # Room that evicted pods are leaving. It overlaps theirs until they have gone, so it is never bound as it stands.
     CLAIMED = "claimed"
+    # The destination of a pod that is being moved. It is a stand-in's until the replacement comes, then that pod's.
+    BOOKED = "booked"
     # Chosen in filter, awaiting bind.
     HELD = "held"
     # A Binding was sent or is about to be. Only evidence from the API server releases it, never time.
@@ -34,6 +36,11 @@ class Reservation:
     sending: bool = False
     # Set while the Binding may or may not land: the time by which the API server has abandoned it.
     in_doubt_until: float | None = None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the room was set aside before filter chose it. The pod keeps it until it has somewhere to go."""
+        return self.stage in (Stage.CLAIMED, Stage.BOOKED)
 
     @property
     def is_firm(self) -> bool:
