@@ -20,6 +20,13 @@ class Grant(NamedTuple):
     memory_mib: int
     cores: int = 0
 
+    def to_json(self) -> Json:
+        return {"uuid": self.uuid, "memoryMiB": self.memory_mib, "cores": self.cores}
+
+    @classmethod
+    def from_json(cls, value: object) -> "Grant":
+        return cls(take(value, "uuid", str), take(value, "memoryMiB", int), take(value, "cores", int, 0))
+
 
 class GangTie(NamedTuple):
     """How a pod was placed together with other members of its gang."""
@@ -40,10 +47,7 @@ class Allocation:
     gang: GangTie | None = None
 
     def encode(self) -> str:
-        containers = {
-            name: [{"uuid": g.uuid, "memoryMiB": g.memory_mib, "cores": g.cores} for g in grants]
-            for name, grants in self.containers.items()
-        }
+        containers = {name: [grant.to_json() for grant in grants] for name, grants in self.containers.items()}
         gang = {"gang": self.gang._asdict()} if self.gang else {}
         return ALLOCATION_FORMAT.encode({"podUID": self.pod_uid, "node": self.node, "containers": containers, **gang})
 
@@ -51,13 +55,7 @@ class Allocation:
     def decode(cls, text: str) -> "Allocation":
         with ALLOCATION_FORMAT.decoding(text, names.ALLOCATION) as value:
             written = take(value, "containers", dict)
-            containers = {
-                name: tuple(
-                    Grant(take(g, "uuid", str), take(g, "memoryMiB", int), take(g, "cores", int, 0))
-                    for g in take(written, name, list)
-                )
-                for name in written
-            }
+            containers = {name: tuple(map(Grant.from_json, take(written, name, list))) for name in written}
             gang = take(value, "gang", dict, {})
             tie = GangTie(take(gang, "attempt", str), tuple(map(str, take(gang, "peers", list)))) if gang else None
             return cls(take(value, "podUID", str), take(value, "node", str), containers, tie)

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 from gpuslice.core import names
+from gpuslice.core.allocation import Grant
 from gpuslice.core.names import Install
 from gpuslice.core.rawjson import Json, mapping
 from gpuslice.core.stored import Format, take
@@ -157,6 +158,8 @@ class Stage(StrEnum):
     EVICTED = "evicted"
     REPLACED = "replaced"
     READY = "ready"
+    # The pod ended by itself before its turn.
+    GONE = "gone"
 
 
 class Outcome(StrEnum):
@@ -166,17 +169,60 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Awaited:
+    """What the next leader needs to keep an evicted pod's destination, and to know its replacement."""
+
+    # Equal for the pod and its replacement.
+    key: str
+    # The first characters of the UIDs of the other pods that had this key at the eviction.
+    siblings: tuple[str, ...]
+    grants: tuple[Grant, ...]
+    priority: int
+
+    def to_json(self) -> Json:
+        grants = [grant.to_json() for grant in self.grants]
+        return {"key": self.key, "siblings": list(self.siblings), "grants": grants, "priority": self.priority}
+
+    @classmethod
+    def from_json(cls, value: object) -> "Awaited":
+        siblings = tuple(map(str, take(value, "siblings", list)))
+        grants = tuple(map(Grant.from_json, take(value, "grants", list)))
+        return cls(take(value, "key", str), siblings, grants, take(value, "priority", int))
+
+
+@dataclass(frozen=True, slots=True)
+class Emptied:
+    """Cards that a plan has emptied. Until that Unix time, pods go there only if nothing else fits."""
+
+    node: str
+    cards: tuple[str, ...]
+    until: int
+
+    def to_json(self) -> Json:
+        return {"node": self.node, "cards": list(self.cards), "until": self.until}
+
+    @classmethod
+    def from_json(cls, value: object) -> "Emptied":
+        return cls(take(value, "node", str), tuple(map(str, take(value, "cards", list))), take(value, "until", int))
+
+
+@dataclass(frozen=True, slots=True)
 class MoveProgress:
     stage: Stage = Stage.WAITING
     replacement: PodRef | None = None
+    # Set from just before the eviction until the replacement is Ready.
+    awaited: Awaited | None = None
 
     def to_json(self) -> Json:
-        return {"stage": self.stage, **({"replacement": self.replacement.to_json()} if self.replacement else {})}
+        parts = {"replacement": self.replacement, "awaited": self.awaited}
+        return {"stage": self.stage, **{name: part.to_json() for name, part in parts.items() if part}}
 
     @classmethod
     def from_json(cls, value: object) -> "MoveProgress":
-        replacement = take(value, "replacement", dict, {})
-        return cls(Stage(take(value, "stage", str)), PodRef.from_json(replacement) if replacement else None)
+        stage = Stage(take(value, "stage", str))
+        replacement, awaited = take(value, "replacement", dict, {}), take(value, "awaited", dict, {})
+        pod = PodRef.from_json(replacement) if replacement else None
+        return cls(stage, pod, Awaited.from_json(awaited) if awaited else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +234,10 @@ class Progress:
     outcome: Outcome = Outcome.RUNNING
     # Why it stopped.
     reason: str = ""
+    # The term of the leader that wrote this.
+    leader: str = ""
+    # By this plan and by recent ones.
+    emptied: tuple[Emptied, ...] = ()
 
     @classmethod
     def starting(cls, plan: MovePlan) -> "Progress":
@@ -198,7 +248,8 @@ class Progress:
 
     def to_json(self) -> Json:
         moves = [move.to_json() for move in self.moves]
-        return {"plan": self.plan, "moves": moves, "outcome": self.outcome, "reason": self.reason}
+        kept = {"leader": self.leader, "emptied": [each.to_json() for each in self.emptied]}
+        return {"plan": self.plan, "moves": moves, "outcome": self.outcome, "reason": self.reason, **kept}
 
     def encode(self) -> str:
         return PROGRESS_FORMAT.encode(self.to_json())
@@ -208,7 +259,9 @@ class Progress:
         with PROGRESS_FORMAT.decoding(text, PROGRESS_KEY, kind="key") as value:
             moves = tuple(map(MoveProgress.from_json, take(value, "moves", list)))
             outcome = Outcome(take(value, "outcome", str))
-            return cls(take(value, "plan", str), moves, outcome, take(value, "reason", str, ""))
+            emptied = tuple(map(Emptied.from_json, take(value, "emptied", list, [])))
+            reason, leader = take(value, "reason", str, ""), take(value, "leader", str, "")
+            return cls(take(value, "plan", str), moves, outcome, reason, leader, emptied)
 
 
 @dataclass(frozen=True, slots=True)
