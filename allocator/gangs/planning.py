@@ -57,6 +57,8 @@ class GangPlan(NamedTuple):
     snapshot: Snapshot
     # A member that found no place there.
     stuck: Member | None = None
+    # It does not fit, and the search for another arrangement was cut short.
+    gave_up: bool = False
 
     @property
     def fits(self) -> bool:
@@ -85,7 +87,7 @@ def plan_gang(
             if plan.fits:
                 return plan
             plans.append(plan)
-    return max(plans, key=lambda plan: len(plan.placed))
+    return max(plans, key=lambda plan: len(plan.placed))._replace(gave_up=any(plan.gave_up for plan in plans))
 
 
 def _plans(
@@ -109,6 +111,8 @@ def _plans(
         with suppress(TooComplex):
             if found := _search(members, _Layout(snapshot), _Options(snapshot, placer, members)):
                 yield GangPlan(found.placed, found.snapshot)
+            return
+    yield first._replace(gave_up=True)
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ def not_considered(spec: Json, ledger: Ledger, nodes: Collection[NodeInfo]) -> t
     taints = {taint for node in nodes for taint in node.taints}
     present = {
         "pod affinity": any(sequence(affinity, kind, REQUIRED) for kind in ("podAffinity", "podAntiAffinity")),
-        "other pods' anti-affinity": _may_be_repelled(ledger, nodes),
+        "other pods' anti-affinity": bool(nodes) and _may_be_repelled(ledger, nodes),
         "topology spread": any(spread.get("whenUnsatisfiable") != "ScheduleAnyway" for spread in spreads),
         PREFERENCES[0]: has_preferences(spec),
         PREFERENCES[1]: any(untolerated(spec, taints, ("PreferNoSchedule",))),
