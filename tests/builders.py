@@ -33,6 +33,12 @@ def node(name, *cards, draining=False, allocatable=None, labels=None, annotation
     }
 
 
+def pool(name, **more):
+    """An entry of the setting `pools`. Its nodes have the label pool=NAME."""
+    shape = {"gpus": 2, "model": "Tesla T4", "memoryMiB": 16000, "cpu": 64, "memory": "256Gi", "maxNodes": 3}
+    return {"name": name, "nodeSelector": {"pool": name}, **shape, **more}
+
+
 def instances(name, *sizes_mib, parent_index=0):
     """The MIG instances of one card of node NAME. Their UUIDs are NAME-100, NAME-101 and so on."""
     indexes = [instance_index(parent_index, slot) for slot in range(len(sizes_mib))]

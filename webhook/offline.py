@@ -1,7 +1,7 @@
 """Runs admission on manifests from files, with no cluster."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jsonpatch
@@ -46,12 +46,15 @@ class NoCluster(ClusterView):
     native: Mapping[str, Sequence[NativeQuota]] = field(default_factory=dict)
     # From the PodGroups among the files.
     gang_sizes: Mapping[Gang, int | None] = field(default_factory=dict)
+    # Of a cluster with the declared pools and no node. The real one may have other cards, so it settles nothing.
+    pools: ClusterView | None = None
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
-        return None
+        return self.pools.largest_card_mib(spec, request) if self.pools else None
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
-        return None
+        never = self.pools.never_fits(request) if self.pools else None
+        return replace(never, pools_only=True) if never else None
 
     def advertises(self, resource: str) -> bool:
         # Whether NVIDIA's own plugin runs somewhere cannot be known here, and it often does.
@@ -71,7 +74,11 @@ class NoCluster(ClusterView):
 
 
 def offline_context(
-    settings: Settings, offered: Collection[str], manifests: Iterable[Json] = (), namespace: str = "default"
+    settings: Settings,
+    offered: Collection[str],
+    manifests: Iterable[Json] = (),
+    namespace: str = "default",
+    pools: ClusterView | None = None,
 ) -> Context:
     """A context with no cluster. It has the quotas and groups among `manifests`, and nodes that list `offered`."""
     manifests = list(manifests)
@@ -82,7 +89,8 @@ def offline_context(
         honoured.setdefault(home, []).extend(CapUse(cap, 0) for cap in read_caps(quota, settings))
         native.setdefault(home, []).extend(filter(None, [read_native({**quota, "status": None})]))
     sizes = dict(_gang_sizes(manifests, settings, namespace))
-    return Context(settings, NoCluster(offered, honoured, native, sizes), Install(), in_a_hurry=False)
+    offered = {*offered, *(name for pool in settings.pools for name in pool.resources)}
+    return Context(settings, NoCluster(offered, honoured, native, sizes, pools), Install(), in_a_hurry=False)
 
 
 def _gang_sizes(manifests: Iterable[Json], settings: Settings, namespace: str) -> Iterator[tuple[Gang, int | None]]:

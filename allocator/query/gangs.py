@@ -12,6 +12,7 @@ from allocator.gangs.planning import GangPlan, Member, plan_gang, weakest
 from allocator.preemption.budgets import Budget
 from allocator.preemption.planning import companions
 from allocator.query.evictions import likely_victims
+from allocator.query.growth import GangGrowth
 from allocator.query.preview import admitted_demand, after_turnover, scope_in_class, why_unplaced
 from allocator.query.unweighed import not_considered
 from allocator.scheduling.placer import Placer
@@ -21,6 +22,7 @@ from allocator.state.fit import fits
 from allocator.state.gangs import GangState, Waiting
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
+from allocator.state.pool_shapes import expandable_pools
 from allocator.state.predicates import exclusions
 from allocator.state.snapshot import Snapshot
 from gpuslice.core.cluster_view import NO_TURNOVER, PREEMPTION, Turnover
@@ -97,11 +99,16 @@ def preview_gang(
         return replace(found, nodes=Counter(each.node for each in plan.placed))
 
     # 3. Say why it does not fit, and what would change that.
+    utmost = members, free
+    if pools := expandable_pools(ledger.nodes, ledger.settings):
+        growing = GangGrowth(ledger, pools, members, [each.spec for each in waiting], needed)
+        found = replace(found, growth=growing.growth(ledger.open_to(lowest, free) if saved else free, placer))
+        utmost = growing.at_most(free)
     if saved:
         return replace(found, shortfall=why_kept_out(saved), is_kept_out=True)
     shortfall, over = _why_stuck(ledger, placer, plan.stuck, specs[plan.stuck.kind][0], plan.snapshot)
     found = replace(found, shortfall=shortfall, over_quota=over)
-    if not (alone := _plan_alone(ledger, placer, gang, members, needed, free)).fits:
+    if not found.fits_once_grown and not (alone := _plan_alone(ledger, placer, gang, needed, *utmost)).fits:
         return replace(found, most_ever=found.size - needed + len(alone.placed))
 
     # 4. See whom it could evict. Nobody is evicted for quota.
@@ -134,7 +141,7 @@ def _why_stuck(
 
 
 def _plan_alone(
-    ledger: Ledger, placer: Placer, gang: Gang, members: list[Member], needed: int, snapshot: Snapshot
+    ledger: Ledger, placer: Placer, gang: Gang, needed: int, members: list[Member], snapshot: Snapshot
 ) -> GangPlan:
     """The plan with no other pod on the GPU nodes. Emptying one node for each member usually settles it."""
     usable = frozenset[str]().union(*{member.nodes for member in members})

@@ -55,10 +55,8 @@ def preview(
     gpu_nodes = [node.info for node in states if node.info.cards or node.info.problem]
     excluded = exclusions(spec, gpu_nodes)
     allowed = [name for name, reason in excluded.items() if not reason]
-    demand = admitted_demand(spec, request, ledger)
-    priority = spec.get("priority", priority_class.get("value", 0))
-    pod = PodInfo("", namespace, "", "", demand, scope=scope_in_class(spec, priority_class))
-    pod = replace(pod, priority=priority) if isinstance(priority, int) else pod
+    pod = previewed_pod(ledger, spec, request, priority_class, namespace)
+    demand, priority = pod.demand, spec.get("priority", priority_class.get("value", 0))
     # A pod frees quota wherever it ends.
     snapshot = after_turnover(turnover, ledger, ledger.nodes if namespace in ledger.quotas.caps else allowed)
     rooms = placer.rooms_seen_by(demand, allowed, snapshot)
@@ -88,13 +86,19 @@ def preview(
         return Preview(None, {}, reason, 0, False, evicting, unknown, over, elsewhere)
 
     replaced = [ledger.bound.get(uid) for uid in turnover.replaced]
-    fitting, at_least, reason, over = _replicas(ledger, placer, pod, trial, allowed, replicas, replaced)
+    fitting, at_least, reason, over = count_replicas(placer, pod, trial, allowed, replicas, replaced)
     if reason and not over and isinstance(priority, int) and may_preempt(priority, policy, ledger):
         unknown += (PREEMPTION,)
     if reason and saved:
         reason += ", not counting what is saved for a longer wait"
     cards = _cards(ledger, request, placement, rooms[placement.node])
     return Preview(placement.node, cards, reason, fitting, at_least, None, unknown, over)
+
+
+def previewed_pod(ledger: Ledger, spec: Json, request: PodRequest, priority_class: Json, namespace: str) -> PodInfo:
+    priority = spec.get("priority", priority_class.get("value", 0))
+    demand, scope = admitted_demand(spec, request, ledger), scope_in_class(spec, priority_class)
+    return PodInfo("", namespace, "", "", demand, priority=priority if isinstance(priority, int) else 0, scope=scope)
 
 
 def why_unplaced(
@@ -104,7 +108,7 @@ def why_unplaced(
     allowed = [name for name, reason in excluded.items() if not reason]
     if (over := _over_quota(pod, snapshot, allowed)) or not allowed:
         return str(over or _describe_exclusions(excluded)), over
-    return _describe(ledger, pod.demand, snapshot, {name: name for name in allowed}), None
+    return _describe(pod.demand, snapshot, {name: name for name in allowed}), None
 
 
 def scope_in_class(spec: Json, priority_class: Json) -> PodScope:
@@ -132,7 +136,7 @@ def _over_quota(pod: PodInfo, snapshot: Snapshot, nodes: list[str]) -> OverQuota
     return verdict.over if verdict else None
 
 
-class _Count(NamedTuple):
+class Count(NamedTuple):
     fitting: int
     at_least: bool = False
     # Why the next replica would wait.
@@ -140,18 +144,17 @@ class _Count(NamedTuple):
     over_quota: OverQuota | None = None
 
 
-def _replicas(
-    ledger: Ledger,
+def count_replicas(
     placer: Placer,
     pod: PodInfo,
     snapshot: Snapshot,
     nodes: list[str],
     wanted: int,
     replaced: Sequence[PodInfo | None],
-) -> _Count:
+) -> Count:
     """How many replicas have both room and quota, given that the first does."""
     demand, full = pod.demand, snapshot.fork()
-    fitting, at_least, filled = _count_replicas(demand, full, nodes, wanted, replaced)
+    fitting, at_least, filled = _fill(demand, full, nodes, wanted, replaced)
     if wanted > 1 and demand.request and (uses := snapshot.quota_uses(pod)):
         sizes = accepted_sizes(demand.request, {snapshot.room(node) for node in nodes})
         least, most = least_granted(demand.request, sizes), most_granted(demand.request, sizes)
@@ -160,14 +163,14 @@ def _replicas(
         if least == most:
             if (allowed := count_alike(pod, least, snapshot, tried, replaced)) < tried:
                 over = over_quota(snapshot.quota_uses(pod), least)
-                return _Count(allowed, False, str(over), over)
+                return Count(allowed, False, str(over), over)
         elif over_quota(uses, Granted().plus(most, tried)):
             fitting, at_least = count_by_placing(pod, placer, snapshot, nodes, wanted, replaced)
             if fitting < wanted and not at_least and (over := _over_quota(pod, snapshot, nodes)):
-                return _Count(fitting, False, str(over), over)
+                return Count(fitting, False, str(over), over)
             full, filled = snapshot, {node: node for node in nodes}
-    reason = _describe(ledger, demand, full, filled) if fitting < wanted and not at_least else ""
-    return _Count(fitting, at_least, reason)
+    reason = _describe(demand, full, filled) if fitting < wanted and not at_least else ""
+    return Count(fitting, at_least, reason)
 
 
 def admitted_demand(spec: Json, request: PodRequest, ledger: Ledger) -> Demand:
@@ -201,7 +204,7 @@ def _cards(
     }
 
 
-def _count_replicas(
+def _fill(
     demand: Demand, snapshot: Snapshot, nodes: list[str], wanted: int, replaced: Sequence[PodInfo | None]
 ) -> tuple[int, bool, dict[str, str]]:
     """How many fit, whether counting was cut short, and for each node the one that was filled in its stead.
@@ -243,9 +246,9 @@ def _count_replicas(
     return fitting, False, filled
 
 
-def _describe(ledger: Ledger, demand: Demand, snapshot: Snapshot, nodes: Mapping[str, str]) -> str:
+def _describe(demand: Demand, snapshot: Snapshot, nodes: Mapping[str, str]) -> str:
     """Why the pod fits none of the nodes, each of which maps to the node that stands for it in the snapshot."""
-    if short := beyond_every_node(demand, [ledger.nodes[name].info for name in nodes]):
+    if short := beyond_every_node(demand, [*map(snapshot.node, nodes)]):
         if not short.allocatable:
             return f"needs {short.need}, which no GPU node that it may use offers"
         most = f"{short.allocatable}{short.unit}"
@@ -260,7 +263,7 @@ def _describe(ledger: Ledger, demand: Demand, snapshot: Snapshot, nodes: Mapping
     def why(node: str) -> FitError:
         if found := on_cards(snapshot.room(node)):
             return found
-        if (short := next(shortages(demand, ledger.nodes[node].info, snapshot), None)) is None:
+        if (short := next(shortages(demand, snapshot.node(node), snapshot), None)) is None:
             return fit_error(demand, snapshot.room(node))
         if short.resource == PODS:
             return FitError("a node with GPU room has as many pods as its kubelet allows")

@@ -9,8 +9,9 @@ from typing import TypeAlias
 import orjson
 
 from allocator.query.gangs import new_member, preview_gang
+from allocator.query.growth import growth_for_replicas
 from allocator.query.never_fits import never_fits
-from allocator.query.preview import preview
+from allocator.query.preview import preview, previewed_pod
 from allocator.query.taints import by_lasting_taints, fewest_to_tolerate
 from allocator.query.tolerations import ExtendedResourceToleration
 from allocator.scheduling.placer import Placer
@@ -203,7 +204,14 @@ class LedgerView:
         found = preview(
             self._ledger, self._placer, admitted, request, replicas, priority_class, turnover, namespace=self._namespace
         )
-        if found.node and self._tolerating.enabled is None and self._barring(spec, request):
+        waits = found.replicas_fitting < replicas and not (found.at_least or found.over_quota or spec.get("nodeName"))
+        if waits and (pools := self._current().pools):
+            pod = previewed_pod(self._ledger, admitted, request, priority_class, self._namespace)
+            growth = growth_for_replicas(
+                self._ledger, self._placer, pools, admitted, pod, replicas, found.replicas_fitting, turnover
+            )
+            found = replace(found, growth=growth)
+        if found.once_grown.replicas_fitting and self._tolerating.enabled is None and self._barring(spec, request):
             return replace(found, not_considered=(*found.not_considered, _TOLERATION_ASSUMED))
         return found
 

@@ -11,8 +11,10 @@ import typer
 
 from gpuslice.cli.manifest_files import Manifest, read_manifests
 from gpuslice.cli.options import SettingsFile, load_settings
+from gpuslice.core.cluster_view import ClusterView
 from gpuslice.core.documents import DocumentError
 from gpuslice.core.errors import Finding, counted, printable
+from gpuslice.core.settings.install import Settings
 from webhook.offline import Skipped, check_manifest, offline_context
 
 
@@ -60,7 +62,7 @@ def check(
     """Check manifests with no cluster. Exits with 1 on a denial, and 2 on input that it cannot read."""
     settings, inputs = load_settings(config), list(read_manifests(files, fragments=True))
     manifests = (found.value for found in inputs if not isinstance(found, DocumentError))
-    context = offline_context(settings, offered or (), manifests, namespace)
+    context = offline_context(settings, offered or (), manifests, namespace, _view_of_pools(settings))
     report = _Report()
     for found in inputs:
         if isinstance(found, DocumentError):
@@ -83,6 +85,18 @@ def check(
         raise typer.Exit(2)
     if report.denied or (strict and report.findings):
         raise typer.Exit(1)
+
+
+def _view_of_pools(settings: Settings) -> ClusterView | None:
+    if not settings.pools:
+        return None
+    # Imported late, because the allocator brings numpy and most checks need neither.
+    from allocator.backends.registry import ConfiguredLedger
+    from allocator.query.view import LedgerView
+    from allocator.scheduling.placer import Placer
+
+    ledger = ConfiguredLedger(settings)
+    return LedgerView(ledger, Placer(ledger))
 
 
 def _remark(severity: Literal["denied", "warning"], manifest: Manifest, finding: Finding) -> _Remark:

@@ -1,11 +1,12 @@
 """What admission may ask about the cluster. The allocator answers; no answer reserves or writes anything."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from gpuslice.core.gang import Gang
 from gpuslice.core.gang_preview import GangPreview, NewMembers
+from gpuslice.core.growth import Growth
 from gpuslice.core.native_quota import NativeQuota
 from gpuslice.core.quota import Cap, CapUse, OverQuota
 from gpuslice.core.rawjson import Json
@@ -33,6 +34,8 @@ class NeverFits:
     mig: bool = False
     # With `together`: they would fit but for their cores.
     cores: bool = False
+    # Only the declared pools were judged, and the cluster may have other nodes.
+    pools_only: bool = False
 
 
 class CardSize(NamedTuple):
@@ -70,6 +73,18 @@ class Preview:
     over_quota: OverQuota | None = None
     # Some of those that it could evict are on other nodes, because a gang goes whole.
     preempts_elsewhere: bool = False
+    # When a replica would wait for room and pools are declared.
+    growth: Growth | None = None
+
+    @property
+    def once_grown(self) -> "Preview":
+        """The count of replicas as it would be when pools have added their nodes."""
+        if (growth := self.growth) is None:
+            return self
+        # With no new node, the reason that the present ones give still holds.
+        shortfall = growth.shortfall if growth.nodes or growth.over_quota else f"{self.shortfall}; {growth.shortfall}"
+        counted = replace(self, replicas_fitting=growth.fitting, at_least=growth.at_least, growth=None)
+        return replace(counted, shortfall=shortfall, over_quota=growth.over_quota)
 
 
 class Turnover(NamedTuple):
@@ -89,7 +104,10 @@ NO_TURNOVER = Turnover()
 
 
 class ClusterView(Protocol):
-    """What admission asks about the cluster. A method with a body is optional, and that body says "not known"."""
+    """What admission asks about the cluster. A method with a body is optional, and that body says "not known".
+
+    The cards, taints and resources of a declared pool are known while it has no node.
+    """
 
     def largest_card_mib(self, spec: Json, request: PodRequest) -> int | None:
         """The memory of the largest card that the pod's annotations, node selector and required affinity allow."""
@@ -103,7 +121,7 @@ class ClusterView(Protocol):
         return ()
 
     def never_fits(self, request: PodRequest) -> NeverFits | None:
-        """Why no node could hold the request even if empty. None if one could, or if no GPU node is known."""
+        """Why no node could hold the request even if empty. None if one could, or if no card is known."""
 
     def taints_in_the_way(self, spec: Json, request: PodRequest) -> Collection[tuple[str, str]]:
         """The key and effect of each taint to tolerate, if taints keep the pod off every node that could hold it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuslice.core.errors import counted, listed
+from gpuslice.core.growth import Growth
 from gpuslice.core.quota import OverQuota
 from gpuslice.core.rawjson import Json
 from gpuslice.core.request.model import PodRequest
@@ -37,13 +38,15 @@ class GangPreview:
     # Why the next member has no place, with numbers. Empty when all have one.
     shortfall: str = ""
     over_quota: OverQuota | None = None
-    # Set if it would not fit even with no other pod on the GPU nodes: how many members would.
+    # Set if it would not fit even with no other pod on the GPU nodes, and every pool at its maxNodes: how many would.
     most_ever: int | None = None
     # It would fit but for room that is saved for a longer wait.
     is_kept_out: bool = False
     # When it does not fit: the pods (namespace/name) that it could evict, disruption budgets allowing.
     victims: tuple[str, ...] = ()
     not_considered: tuple[str, ...] = ()
+    # When it does not fit and pools are declared. A gang gets all the nodes that it needs, or none.
+    growth: Growth | None = None
 
     @property
     def is_forming(self) -> bool:
@@ -53,6 +56,10 @@ class GangPreview:
     @property
     def fits(self) -> bool:
         return self.bound + self.fitting >= self.size
+
+    @property
+    def fits_once_grown(self) -> bool:
+        return self.fits or (self.growth is not None and self.growth.is_enough)
 
     @property
     def room(self) -> str:
@@ -70,4 +77,5 @@ class GangPreview:
 
     @property
     def never(self) -> str:
-        return f"even with no other pod on the GPU nodes, {self.most_ever} of {counted(self.size, 'member')} would fit"
+        best = "no other pod on the GPU nodes" + (" and every pool at its maxNodes" if self.growth else "")
+        return f"even with {best}, {self.most_ever} of {counted(self.size, 'member')} would fit"

@@ -51,8 +51,16 @@ def forecast(
 
     def place(replicas: int, unavailable: int | None, eventually: bool) -> Preview:
         turnover = rollout.turnover(unavailable)._replace(eventually=eventually)
-        found = _as_gang(cluster.preview(spec, request, replicas, turnover), gang(turnover) if gang else None)
-        return room.applied(found, replicas, turnover, rollout)
+        found, whole = cluster.preview(spec, request, replicas, turnover), gang(turnover) if gang else None
+        if eventually:
+            found, whole = found.once_grown, None if whole and whole.fits_once_grown else whole
+        elif found.growth:
+            # No node is added for a pod that Kubernetes refuses to create.
+            allowed = room.applied(found.once_grown, replicas, turnover, rollout)
+            if allowed.replicas_fitting < found.growth.fitting:
+                fewer = cluster.preview(spec, request, allowed.replicas_fitting, turnover).growth
+                found = replace(found, growth=fewer and replace(fewer, shortfall=allowed.shortfall, at_least=False))
+        return room.applied(_as_gang(found, whole), replicas, turnover, rollout)
 
     def play(unavailable: int | None, eventually: bool = True) -> Preview:
         """The preview if that many replicas may be missing at once."""
@@ -72,6 +80,10 @@ def forecast(
     going = sum(map(is_placed, _going(rollout, preview)))
     settled = preview.node is None or not (rollout.turnover(rollout.unavailable).gone or rollout.grows_first)
     lines = _count(rollout, preview, going if preview.node else 0)
+    if preview.growth and not preview.over_quota:
+        waiting = needed - preview.replicas_fitting
+        subject = "it" if rollout.replicas == 1 else f"the {counted(waiting, 'replica')} left"
+        lines.append(preview.growth.outlook(subject, preview.replicas_fitting))
     short = Short(preview.replicas_fitting, needed, preview.over_quota) if preview.over_quota else None
     if short is None and not (rollout.outdated or rollout.leaving or rollout.placed < len(rollout.current)):
         # The cards may run out first, and more of them would not help.

@@ -43,6 +43,19 @@ def never_fits_finding(
     return _too_many_cards(never, container, container.origin, allowed)
 
 
+def pools_note(never: NeverFits, request: PodRequest, settings: Settings) -> str:
+    """What to add to the denial: which pools were considered, or that declaring one could lift it."""
+    if settings.pools:
+        considered = f". Pools considered: {_listed([pool.name for pool in settings.pools])}"
+        return considered + ", and no node outside them" * never.pools_only
+    selector = request.selector
+    by_model = bool(selector.use_models or selector.avoid_models)
+    beyond_pools = never.mig or selector.mig or selector.use_uuids or (never.cause == "selector" and not by_model)
+    if beyond_pools or never.cores or settings.never_fits == "warn":
+        return ""
+    return ". Or, if an autoscaler can add other nodes, have an operator declare them in the setting pools"
+
+
 def _no_card_matches(never: NeverFits, template: PodTemplate, selecting: list[str]) -> Finding:
     written = " and ".join(f"{key}: {quoted(template.annotations[key])}" for key in selecting)
     models = _listed(never.models)

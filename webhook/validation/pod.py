@@ -19,7 +19,7 @@ from webhook.templates.template import UNLESS_MERGED, PodTemplate
 from webhook.validation import other_plugins
 from webhook.validation.dra import device_class_problems
 from webhook.validation.model_changes import model_change_note, model_change_warnings
-from webhook.validation.never_fits import never_fits_finding
+from webhook.validation.never_fits import never_fits_finding, pools_note
 from webhook.validation.pod_groups import check_gang
 from webhook.validation.resource_names import HOST_RESOURCES, check_unserved_names
 from webhook.validation.scheduler_name import foreign_scheduler_problems, ignored_scheduler_warnings
@@ -134,7 +134,10 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
     while request.containers and (never := context.cluster.never_fits(request)) is not None:
         finding = never_fits_finding(never, template, request, context.settings, context.cluster)
         finding = finding.with_suffix(model_change_note(request, context.cluster))
-        if context.settings.never_fits == "deny":
+        finding = finding.with_suffix(pools_note(never, request, context.settings))
+        if never.pools_only:
+            outcome.warnings.append(finding)
+        elif context.settings.never_fits == "deny":
             outcome.problems.append(finding)
         else:
             outcome.warnings.append(finding.with_suffix(". It will wait for such a node to join"))

@@ -252,7 +252,8 @@ class _Reader:
         """Whether the amount is more than the GPU nodes could have, even after an autoscaler has added many."""
         cards = mib // self._card_mib()
         nodes = sum((self._context.cluster.nodes_for(_ANY_NODE) or {}).values()) if cards > _FEW_CARDS else 0
-        return nodes > 0 and cards > _CARDS_PER_NODE * nodes
+        declared = sum(pool.gpus * pool.max_nodes for pool in self._settings.pools)
+        return nodes > 0 and cards > _CARDS_PER_NODE * nodes + declared
 
 
 def _miscount(meant: Meant, amount: Fraction, settings: Settings) -> str:

@@ -10,7 +10,7 @@ from gpuslice.core.pods import MIRROR
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import settings_from
 from tests.allocator.binding.handshake.players import PLAYERS
-from tests.builders import CORES, COUNT, MEMORY, PERCENT, instances, node, tenant
+from tests.builders import CORES, COUNT, MEMORY, PERCENT, instances, node, pool, tenant
 from tests.cluster import container, gpu_pod
 from tests.webhook.advice.editing import WANTED_MIB, Case
 from tests.webhook.advice.gangs import gangs
@@ -173,6 +173,9 @@ def sizes():
     divided = [node("n", *instances("n", 4864, 9984))]
     yield Case(pod(20000), cluster=[node("n", 16384)])
     yield Case(pod(90000))
+    pools = {"pools": [pool("large", memoryMiB=40000)]}
+    yield Case(pod(90000), pools)
+    yield Case(pod(90000), pools, offline=True)
     yield Case(pod({COUNT: 2, MEMORY: 40000}), cluster=uneven)
     yield Case(pod({COUNT: 2, MEMORY: 20000}), cluster=uneven)
     yield Case(pod(20000), {"neverFits": "warn", "headroomMiB": 500})

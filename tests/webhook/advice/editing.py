@@ -37,7 +37,8 @@ class Case:
 
     def answer(self):
         if self.offline:
-            return check_manifest(self.obj, offline_context(settings_from(self.settings), ()), "default")
+            pools = context_of(node("no-gpu"), **self.settings).cluster
+            return check_manifest(self.obj, offline_context(settings_from(self.settings), (), pools=pools), "default")
         context = context_of(*self.cluster, quotas=self.quotas, **self.settings)
         for name, resource in self.classes.items():
             context.cluster.observe_device_class(device_class(name, resource, uid=name))

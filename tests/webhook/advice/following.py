@@ -7,13 +7,13 @@ import yaml
 from gpuslice.core import names
 from gpuslice.core.field_path import path_keys
 from gpuslice.core.quantity import parse_quantity
-from tests.builders import node
+from tests.builders import node, pool
 from tests.webhook.advice.editing import WANTED_MIB, Edit
 from webhook.review import Present
 
 NAME = r"([\w.-]+/[\w.-]*\w)"
 UNIT = r"(MiB|GiB|blocks of \d+ MiB)"
-_ALTERNATIVE = re.compile(r"\bor\b|\binstead\b(?!\.|$)|\. For more")
+_ALTERNATIVE = re.compile(r"\bor\b|\binstead\b(?!\.|$)|\. For more|\. Or,")
 _IMPERATIVE = re.compile(
     r"(?:^|[;,.:] |\b(?:or|and|so|else) )(write|remove|add|set|ask|keep|move|use|name|make|list|split|have|let|choose"
     r"|replace|leave|round|spread|separate|restart|try|recreate|rename|change|delete|drop|give|put|lower|raise|pick)\b",
@@ -347,6 +347,13 @@ def _describe_kind(edit):
     spec = ".".join(edit.keys[: edit.keys.index("containers")])
     workload = {"group": group, "kind": kind, "resource": f"{kind.lower()}s", "pods": [{"spec": spec}]}
     _operator(edit, "admission", {"workloads": [workload]})
+
+
+@step("if an autoscaler can add other nodes, have an operator declare them in the setting pools")
+def _declare_a_pool(edit):
+    written = next((value for key, value in edit.annotations.items() if re.search("/use-(models|gputype)", key)), "Z9")
+    shape = {"gpus": 64, "model": written.partition(",")[0], "memoryMiB": 2**24}
+    _operator(edit, "pools", [pool("large", **shape)])
 
 
 step(r"(?:have an operator )?set (wholeGpuPods): (claim)", _operator)

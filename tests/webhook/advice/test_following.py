@@ -61,7 +61,9 @@ def failures(case, outcome, rounds):
     if not (findings := findings_of(case, outcome)):
         asks = re.search(r'"limits": \{[^}]*/', json.dumps(case.obj)) and not case.offline
         lines = [line for line in (outcome.preview if asks else ()) if f"on {case.waits_on} it would wait" not in line]
-        if asks and (not lines or any(re.search("would wait| 0 of ", line) for line in lines)):
+        # The autoscaler is taken to add the nodes that a preview counts on.
+        grows = any(re.search(r"would wait for \d+ new node", line) for line in lines)
+        if asks and not grows and (not lines or any(re.search("would wait| 0 of ", line) for line in lines)):
             yield f"not placed: {outcome.preview}"
     elif not rounds:
         yield f"still: {[*map(str, findings)]}"

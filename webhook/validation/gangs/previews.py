@@ -34,6 +34,8 @@ def gang_lines(outlook: Outlook, short: Short | None) -> list[str]:
         lines = [f"{gang}{', once its old pods go' if frees_room else ''}: {found.room}"]
     if found.most_ever is not None:
         lines.append(f"it can never be placed in this cluster: {found.never}")
+    if found.growth and not found.over_quota:
+        lines.append(found.growth.outlook("it"))
     if found.victims and not found.missing:
         # Whoever may create a pod can ask for a preview, and need not be allowed to read other namespaces.
         evicted = counted(len(found.victims), "lower-priority pod")
