@@ -47,6 +47,12 @@ class Snapshot:
         fork._taken, fork._counted = dict(self._taken), dict(self._counted)
         return fork
 
+    def detached(self) -> "Snapshot":
+        """A fork that outlasts changes to the ledger, for an estimate made in several turns. Reserve nothing by it."""
+        fork = self.fork()
+        fork._nodes, fork._rooms, fork._is_current = dict(self._nodes), dict(self._rooms), lambda: True
+        return fork
+
     def room(self, node: str) -> NodeRoom:
         return self._changed.get(node) or self._rooms.get(node, NO_ROOM)
 

@@ -39,6 +39,16 @@ VERIFY = PREFIX + "verify"
 MOVES = PREFIX + "moves"
 # The label on a sandbox's node that runs no container.
 SIMULATED = PREFIX + "simulated"
+# Labels whose value is a pool's name: on a pod that asks for a node, and on one that keeps such pods off an empty node.
+PLACEHOLDER = PREFIX + "placeholder"
+KEEPER = PREFIX + "keeper"
+# On both, a digest of the pool's selector and tolerations.
+POOL_DIGEST = PREFIX + "pool-digest"
+# The label, set to "true", on the pods with which no placeholder shares a node.
+TENANT = PREFIX + "tenant"
+PLACEHOLDER_COMPONENT = "placeholder"
+# The reasons of Events on a waiting pod.
+NODE_REQUESTED, NODE_NOT_REQUESTED = "NodeRequested", "NodeNotRequested"
 
 NAME_LABEL = "app.kubernetes.io/name"
 INSTANCE_LABEL = "app.kubernetes.io/instance"
@@ -107,6 +117,11 @@ class Install:
     def verify(self) -> str:
         """Names the PodTemplate that `gpuslice verify` makes its pods from."""
         return f"{self.name}-verify"
+
+    @property
+    def placeholder(self) -> str:
+        """Names the PodTemplate, PriorityClass and Role of placeholders, and starts the name of each."""
+        return f"{self.name}-placeholder"
 
     @property
     def allocator_user(self) -> str:

@@ -77,6 +77,8 @@ class Pool(Section):
     memory: Quantity
     resources: dict[str, Quantity] = Field(default={})
     max_nodes: int = Field(ge=1, le=5000)
+    # How long a node may take to come and list its cards. The default is that of Cluster Autoscaler and Karpenter.
+    provision_seconds: int = Field(default=900, ge=1, le=86_400)
 
     def __hash__(self) -> int:
         return hash(self.name)

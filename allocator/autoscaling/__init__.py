@@ -1,0 +1,1 @@
+"""Works out which nodes the pools lack, and has an autoscaler add them."""

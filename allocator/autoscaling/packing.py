@@ -1,0 +1,231 @@
+"""Packs waiting pods and gangs onto free room and imaginary pool nodes, with the real placer. Nothing is reserved."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import orjson
+
+from allocator.gangs.peers import Domains, Rules, Term, rules_among
+from allocator.gangs.planning import GangPlan, Member, plan_gang
+from allocator.scheduling.placer import Placer
+from allocator.state.fit import fits
+from allocator.state.gangs import Waiting
+from allocator.state.ledger import Ledger
+from allocator.state.pools import pool_node
+from allocator.state.predicates import exclusions, labels_match
+from allocator.state.snapshot import Snapshot
+from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.settings.pools import Pool
+
+# Of a gang's members. The search for the fewest nodes plans a gang several times.
+_PLACED_BY_POLICY = 32
+
+
+class Supply(NamedTuple):
+    """The nodes that a pool can still give."""
+
+    pool: Pool
+    most: int
+    # How many of those have been asked for, or are starting. Using them adds nothing to the bill.
+    coming: int = 0
+
+
+class Want(NamedTuple):
+    """A pod, or the members of a gang."""
+
+    members: Sequence[Waiting]
+    # How many of them must be placed together.
+    needed: int = 1
+    # The real nodes and the pools that have proved to be of no use to it.
+    avoided_nodes: frozenset[str] = frozenset()
+    avoided_pools: frozenset[str] = frozenset()
+
+
+class Outcome(NamedTuple):
+    """Where a want would go. With neither `nodes` nor `new`, it has no place."""
+
+    # Real nodes.
+    nodes: frozenset[str] = frozenset()
+    # The pools of the imaginary nodes that it would use, each with their number.
+    new: tuple[tuple[str, int], ...] = ()
+    # The pools that would hold it if their supply were not too small, or it did not avoid them.
+    held_back_by: tuple[str, ...] = ()
+    over_quota: bool = False
+
+
+class Packing:
+    """Takes wants one at a time, in the order in which they would be placed. `snapshot` is left as it is."""
+
+    def __init__(self, ledger: Ledger, placer: Placer, snapshot: Snapshot, supplies: Sequence[Supply]) -> None:
+        self._ledger, self._placer, self._start = ledger, placer, snapshot
+        self.snapshot = snapshot.fork()
+        self._supplies = {supply.pool.name: supply for supply in supplies}
+        # By pool: how many imaginary nodes have been given pods.
+        self.missing: Counter[str] = Counter()
+        self._imaginary: dict[str, list[str]] = {name: [] for name in self._supplies}
+        self._pool_of: dict[str, str] = {}
+        self._real = [state.info for state in ledger.nodes.values() if state.info.cards]
+        self._selected: dict[bytes, tuple[frozenset[str], frozenset[str]]] = {}
+        self._repelling = cache(self._domains_with_tenants)
+        # By namespace: where the pods that keep one another away have been put.
+        self._domains: dict[str, Domains] = {}
+        # Room only shrinks, so like wants need not be tried again: those with no real room, and those with none at all.
+        self._need_new: set[object] = set()
+        self._hopeless: dict[object, Outcome] = {}
+
+    def add(self, want: Want) -> Outcome:
+        """Places the want whole or not at all: on real nodes, else on imaginary ones, of which few are added."""
+        members = self._members(want)
+        kind = (*((member.kind, pools) for member, pools in members), want.needed, want.avoided_pools)
+        if kind in self._hopeless:
+            return self._hopeless[kind]
+        if kind in self._need_new or not (plan := self._plan(members, want.needed, {})).fits:
+            self._need_new.add(kind)
+            if want.needed == 1:
+                members = [(member._replace(nodes=frozenset()), pools) for member, pools in members]
+            if (counts := self._cheapest(members, want)) is None:
+                self._hopeless[kind] = self._why_not(members, want.needed)
+                return self._hopeless[kind]
+            plan = self._plan(members, want.needed, counts)
+        return self._take(plan, {member.pod.uid: member.rules for member, _ in members})
+
+    def misfits(self, want: Want, pool: str, nodes: Sequence[str]) -> list[str]:
+        """The real nodes that some member could not use by itself, though an imaginary one of the pool takes it."""
+
+        def runs_on(member: Member, name: str, snapshot: Snapshot) -> bool:
+            demand = member.pod.demand
+            return snapshot.has_host_room(demand, name) and fits(demand, snapshot.room_seen_by(demand, name))
+
+        model, with_model = pool_node(self._supplies[pool].pool, self._ledger.settings), self._start.fork()
+        with_model.add_node(model)
+        kinds = {member.kind: member for member, pools in self._members(want) if pool in pools}.values()
+        meant = [member for member in kinds if runs_on(member, model.info.name, with_model)]
+        return [node for node in nodes if any(node not in m.nodes or not runs_on(m, node, self._start) for m in meant)]
+
+    def _members(self, want: Want) -> list[tuple[Member, frozenset[str]]]:
+        """Each member with the real nodes that it may use, and the pools."""
+        namespace = want.members[0].pod.namespace
+        rules = rules_among([(each.spec, each.labels) for each in want.members], namespace)
+
+        @cache
+        def allowed(nodes: frozenset[str], own: Rules) -> frozenset[str]:
+            for term in (term for term in own.avoids if term.topology_key):
+                taken = self._repelling(namespace, term)
+                nodes = frozenset(node for node in nodes if term.domain_of(self.snapshot.node(node)) not in taken)
+            return nodes - want.avoided_nodes if want.avoided_nodes else nodes
+
+        selected = (self._selected_by(each.spec) for each in want.members)
+        return [
+            (Member(each.pod, allowed(nodes, own), own), pools)
+            for each, own, (nodes, pools) in zip(want.members, rules, selected, strict=True)
+        ]
+
+    def _selected_by(self, spec: Json) -> tuple[frozenset[str], frozenset[str]]:
+        """The real nodes and the pools that the pod's selectors and tolerations allow."""
+        deciding = spec.get("nodeSelector"), mapping(spec, "affinity", "nodeAffinity"), spec.get("tolerations")
+        if (key := orjson.dumps(deciding)) not in self._selected:
+            models = [self.snapshot.node(self._nodes_of(pool, 1)[0]) for pool in self._supplies]
+            allowed = {name for name, reason in exclusions(spec, [*self._real, *models]).items() if not reason}
+            pools = frozenset(self._pool_of[node.name] for node in models if node.name in allowed)
+            self._selected[key] = frozenset(allowed - self._pool_of.keys()), pools
+        return self._selected[key]
+
+    def _domains_with_tenants(self, namespace: str, term: Term) -> set[str | None]:
+        """Where a GPU pod runs that this anti-affinity term keeps away from."""
+        selector = orjson.loads(term.subject)
+        matches = cache(lambda labels: labels_match(selector, orjson.loads(labels)))
+        return {
+            term.domain_of(node)
+            for node in self._real
+            if any(p.grants and p.namespace == namespace and matches(p.labels) for p in self._start.tenants(node.name))
+        } - {None}
+
+    def _nodes_of(self, pool: str, count: int) -> list[str]:
+        """The names of the pool's first imaginary nodes, which are made as they are needed."""
+        made = self._imaginary[pool]
+        while len(made) < count:
+            node = pool_node(self._supplies[pool].pool, self._ledger.settings, len(made) + 1)
+            self.snapshot.add_node(node)
+            self._pool_of[node.info.name] = pool
+            made.append(node.info.name)
+        return made[:count]
+
+    def _plan(
+        self, members: Sequence[tuple[Member, frozenset[str]]], needed: int, counts: Mapping[str, int]
+    ) -> GangPlan:
+        """The plan on the real nodes, and on so many imaginary ones of each pool."""
+        domains = self._domains.get(members[0][0].pod.namespace, Domains())
+
+        @cache
+        def nodes_for(real: frozenset[str], pools: frozenset[str], rules: Rules) -> frozenset[str]:
+            nodes = real.union(*(self._nodes_of(pool, counts.get(pool, 0)) for pool in pools))
+            return frozenset(n for n in nodes if domains.allow(rules, self.snapshot.node(n))) if any(rules) else nodes
+
+        widened = [member._replace(nodes=nodes_for(member.nodes, pools, member.rules)) for member, pools in members]
+        return plan_gang(widened, self.snapshot, self._placer, needed, _PLACED_BY_POLICY)
+
+    def _cheapest(self, members: Sequence[tuple[Member, frozenset[str]]], want: Want) -> dict[str, int] | None:
+        """How many imaginary nodes of each pool the want is to be planned on. One pool grows, if one is enough."""
+        in_use = {pool: count for pool, count in self.missing.items() if pool not in want.avoided_pools}
+        if in_use and self._plan(members, want.needed, in_use).fits:
+            return in_use
+        usable = frozenset[str]().union(*(pools for _, pools in members)) - want.avoided_pools
+        most = {
+            name: min(supply.most, self.missing[name] + want.needed)
+            for name, supply in self._supplies.items()
+            if name in usable and supply.most > self.missing[name]
+        }
+
+        def fewest(raised: Mapping[str, int]) -> dict[str, int] | None:
+            counts = {**in_use, **raised}
+            if not self._plan(members, want.needed, counts).fits:
+                return None
+            # The dearest pool is spared first.
+            for pool in sorted(raised, key=lambda name: self._cost({name: self.missing[name] + 1}))[::-1]:
+                counts[pool] = bisect_left(
+                    range(raised[pool]),
+                    True,
+                    self.missing[pool] + (len(raised) == 1),
+                    key=lambda count: self._plan(members, want.needed, {**counts, pool: count}).fits,
+                )
+            return counts
+
+        alone = filter(None, (fewest({pool: count}) for pool, count in most.items()))
+        return min(alone, key=self._cost, default=None) or (fewest(most) if len(most) > 1 < want.needed else None)
+
+    def _cost(self, counts: Mapping[str, int]) -> tuple[int, int]:
+        """The GPU memory of the nodes that have yet to be asked for, and then of all. No price is known."""
+        unasked = total = 0
+        for name, count in counts.items():
+            pool, _, coming = self._supplies[name]
+            unasked += max(0, count - max(coming, self.missing[name])) * pool.gpus * pool.memory_mib
+            total += (count - self.missing[name]) * pool.gpus * pool.memory_mib
+        return unasked, total
+
+    def _why_not(self, members: Sequence[tuple[Member, frozenset[str]]], needed: int) -> Outcome:
+        plenty = {pool: self.missing[pool] + needed for pool in self._supplies}
+        if (plan := self._plan(members, needed, plenty)).stuck:
+            return Outcome(over_quota=plan.snapshot.within_quota(plan.stuck.pod) != plan.stuck.pod.demand)
+        enough = (pool for pool in plenty if self._plan(members, needed, {pool: plenty[pool]}).fits)
+        return Outcome(held_back_by=tuple(enough) or tuple(self._by_pool({each.node for each in plan.placed})))
+
+    def _take(self, plan: GangPlan, rules: Mapping[str, Rules]) -> Outcome:
+        for pod, node, assignment in plan.placed:
+            self.snapshot.place(pod, node, assignment)
+            if any(own := rules[pod.uid]):
+                domains = self._domains.get(pod.namespace, Domains())
+                self._domains[pod.namespace] = domains.adding(own, self.snapshot.node(node))
+            if pool := self._pool_of.get(node):
+                # Those in use are kept first in the list.
+                made, count = self._imaginary[pool], self.missing[pool]
+                if (position := made.index(node)) >= count:
+                    made[count], made[position] = node, made[count]
+                    self.missing[pool] += 1
+        nodes = {each.node for each in plan.placed}
+        return Outcome(frozenset(nodes - self._pool_of.keys()), tuple(self._by_pool(nodes).items()))
+
+    def _by_pool(self, nodes: Collection[str]) -> Counter[str]:
+        return Counter(sorted(self._pool_of[node] for node in nodes if node in self._pool_of))
