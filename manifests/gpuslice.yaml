@@ -308,6 +308,12 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - authorization.k8s.io
+  resources:
+  - subjectaccessreviews
+  verbs:
+  - create
+- apiGroups:
   - admissionregistration.k8s.io
   resources:
   - mutatingwebhookconfigurations
@@ -390,6 +396,38 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
+  name: gpuslice-moves
+  namespace: gpuslice-system
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/instance: gpuslice
+    app.kubernetes.io/version: 0.1.0
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - gpuslice-moves
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - gpuslice-settings
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
   name: gpuslice-scheduler
   namespace: gpuslice-system
   labels:
@@ -406,6 +444,26 @@ rules:
   verbs:
   - get
   - update
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - gpuslice-moves
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - gpuslice-settings
+  verbs:
+  - get
 - apiGroups:
   - ''
   resources:
@@ -1349,6 +1407,39 @@ webhooks:
   matchConditions:
   - name: dry-run
     expression: request.?dryRun.orValue(false)
+- name: move-plans.gpuslice.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  failurePolicy: Fail
+  timeoutSeconds: 30
+  clientConfig:
+    service:
+      name: gpuslice
+      namespace: gpuslice-system
+      port: 443
+      path: /validate/move-plans
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    - UPDATE
+    resources:
+    - configmaps
+  namespaceSelector:
+    matchLabels:
+      kubernetes.io/metadata.name: gpuslice-system
+  objectSelector:
+    matchLabels:
+      gpuslice.io/moves: gpuslice
+  matchConditions:
+  - name: by-someone-else
+    expression: request.userInfo.?username.orValue('') != "system:serviceaccount:gpuslice-system:gpuslice-scheduler"
+  - name: the-plan
+    expression: object.?metadata.?name.orValue('') == 'gpuslice-moves'
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema

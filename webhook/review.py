@@ -48,6 +48,8 @@ class Review:
     resource: tuple[str, str] | None = None
     # None unless they were read for this review.
     present: Present | None = None
+    # All that authentication says of the user: username, uid, groups and extra.
+    user_info: Json = field(default_factory=dict)
 
 
 def parse_review(body: bytes) -> Review:
@@ -75,6 +77,7 @@ def parse_review(body: bytes) -> Review:
     operation = take(request, "operation", str)
     subresource, parent = take(request, "subResource", str, ""), mapping(request, "resource")
     api_version = f"{parent.get('group') or ''}/{parent.get('version')}".lstrip("/")
+    user_info = take(request, "userInfo", dict, {})
     return Review(
         object=take(request, "object", dict, {} if operation == "DELETE" else None),
         kind=take(kind, "kind", str, within="request.kind"),
@@ -83,10 +86,11 @@ def parse_review(body: bytes) -> Review:
         subresource=subresource,
         old_object=take(request, "oldObject", dict, None if operation == "UPDATE" else {}),
         namespace=take(request, "namespace", str, ""),
-        user=take(take(request, "userInfo", dict, {}), "username", str, "", within="request.userInfo"),
+        user=take(user_info, "username", str, "", within="request.userInfo"),
         dry_run=take(request, "dryRun", bool, False),
         uid=uid,
         resource=(api_version, str(parent.get("resource"))) if subresource and parent else None,
+        user_info=user_info,
     )
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,6 +17,7 @@ from gpuslice.kube.client import Kube
 from webhook.admission import mutate, validate
 from webhook.context import Context
 from webhook.metrics import RouteMetrics
+from webhook.move_plans import MovePlanGuard
 from webhook.outcome import Outcome
 from webhook.present import with_present
 from webhook.review import MalformedReview, Review, encode_failure, encode_outcome, parse_review
@@ -30,19 +32,27 @@ log = logging.getLogger(__name__)
 def build_app(settings: Settings, cluster: ClusterView, install: Install, kube: Kube | None = None) -> web.Application:
     """Serves /mutate and /validate. Under /fail-open, an error in gpuslice admits the object with a warning.
 
-    Without `kube`, the preview of an update cannot count the workload's own pods, and says so.
+    Without `kube`, the preview of an update cannot count the workload's own pods, and no user can store a plan.
     """
     context = Context(settings, cluster, install)
     app = web.Application(client_max_size=LARGEST_BODY)
     for route, decide in (("mutate", mutate), ("validate", validate)):
-        app.router.add_post(f"/{route}", _handler(route, decide, context, None, fail_open=False))
-        app.router.add_post(f"/{route}/fail-open", _handler(route, decide, context, kube, fail_open=True))
+        app.router.add_post(f"/{route}", _handler(route, partial(_decide, decide, context, None)))
+        advise = partial(_decide, decide, context, kube)
+        app.router.add_post(f"/{route}/fail-open", _handler(route, advise, fail_open=True))
+    app.router.add_post("/validate/move-plans", _handler("validate", MovePlanGuard(kube, install).validate))
     return app
 
 
-def _handler(
-    route: str, decide: Callable[[Review, Context], Outcome], context: Context, kube: Kube | None, *, fail_open: bool
-) -> Handler:
+async def _decide(
+    decide: Callable[[Review, Context], Outcome], context: Context, kube: Kube | None, review: Review
+) -> Outcome:
+    if kube and review.operation == "UPDATE":
+        review = await with_present(kube, review, context.settings)
+    return decide(review, context)
+
+
+def _handler(route: str, decide: Callable[[Review], Awaitable[Outcome]], *, fail_open: bool = False) -> Handler:
     metrics = RouteMetrics(route)
 
     async def answer(body: bytes) -> tuple[str, int, bytes]:
@@ -51,9 +61,7 @@ def _handler(
         except MalformedReview as error:
             return "malformed", 400, encode_failure(error.uid, 400, f"gpuslice cannot read this review: {error}")
         try:
-            if kube and review.operation == "UPDATE":
-                review = await with_present(kube, review, context.settings)
-            outcome = decide(review, context)
+            outcome = await decide(review)
             reply = encode_outcome(review.uid, outcome)
         except Exception:
             log.exception("admission failed", extra=_about(review))

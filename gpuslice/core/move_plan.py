@@ -276,8 +276,9 @@ class StoredPlan:
 
 
 def guarded_data(config_map: object, install: Install) -> Json:
-    """The ConfigMap's data if it has the label by which admission sees it. Nobody has checked any other."""
-    guarded = mapping(config_map, "metadata", "labels").get(names.MOVES) == install.name
+    """The ConfigMap's data if it has the label by which admission sees it, and is not being deleted."""
+    metadata = mapping(config_map, "metadata")
+    guarded = mapping(metadata, "labels").get(names.MOVES) == install.name and "deletionTimestamp" not in metadata
     return mapping(config_map, "data") if guarded else {}
 
 

@@ -47,15 +47,15 @@ async def _store(kube: Kube, install: Install, plan: MovePlan) -> Json:
         "labels": {names.MOVES: install.name},
         "ownerReferences": [{"apiVersion": "v1", "kind": "ConfigMap", "name": owner["name"], "uid": owner["uid"]}],
     }
-    written: Json
     if current is None:
         # RBAC can limit an apply to one name, unlike a POST. As each plan has its own manager, a second one conflicts.
         body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {PLAN_KEY: plan.encode()}}
-        written = await kube.patch(moves_path(install), body, _APPLY_PATCH, {"fieldManager": f"gpuslice-{plan.id}"})
+        patch = kube.patch(moves_path(install), body, _APPLY_PATCH, {"fieldManager": f"gpuslice-{plan.id}"})
     else:
         metadata["resourceVersion"] = current["metadata"]["resourceVersion"]
         # What is in an object that admission has not seen must not come to count along with the label.
         unchecked = {} if stored else dict.fromkeys(current.get("data") or ())
         data = {**unchecked, PLAN_KEY: plan.encode(), PROGRESS_KEY: None}
-        written = await kube.patch(moves_path(install), {"metadata": metadata, "data": data})
+        patch = kube.patch(moves_path(install), {"metadata": metadata, "data": data})
+    written: Json = await patch
     return written

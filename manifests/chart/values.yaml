@@ -99,6 +99,7 @@ devicePlugin:
   extraVolumeMounts: []
 
 webhook:
+  # The hook on plans of moves always waits 30.
   timeoutSeconds: 10
   # On both webhook configurations.
   annotations: {}

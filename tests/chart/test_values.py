@@ -53,7 +53,8 @@ def test_the_chart_has_the_version_of_the_package():
 def test_kube_scheduler_and_the_hooks_follow_the_clusters_version(binaries, version, tag, fails_closed):
     objects = render(binaries, {}, version=version)
     assert f"registry.k8s.io/kube-scheduler:{tag}" in images(objects)
-    assert any(h["failurePolicy"] == "Fail" for obj in objects for h in obj.get("webhooks", ())) == fails_closed
+    closed = {hook["name"] for obj in objects for hook in obj.get("webhooks", ()) if hook["failurePolicy"] == "Fail"}
+    assert ("gpu-pods.gpuslice.io" in closed) == fails_closed
     assert any(obj["kind"] == "ResourceQuota" for obj in objects)
 
 

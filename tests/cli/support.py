@@ -84,6 +84,21 @@ class Changes:
         wait_for(lambda: self.api.create(reviews, {"spec": question})["status"]["allowed"], "the role to take effect")
         return self.cluster.plane.kubeconfig_as(user)
 
+    def grant(self, name, namespace, role, rules=None, kind="User"):
+        """Binds a Role to a user or group, and creates it if there are `rules`."""
+        common = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": role, "namespace": namespace}}
+        if rules:
+            self.create({**common, "kind": "Role", "rules": rules})
+        binding = {"roleRef": {"kind": "Role", "name": role}, "subjects": [{"kind": kind, "name": name}]}
+        self.create({**common, "kind": "RoleBinding", **binding})
+        rule = self.api.get(self.api.path_of({**common, "kind": "Role"}))["rules"][0]
+        resource, _, subresource = rule["resources"][0].partition("/")
+        asked = {"namespace": namespace, "verb": rule["verbs"][0], "resource": resource, "subresource": subresource}
+        who = {"user": name} if kind == "User" else {"groups": [name]}
+        question = {"spec": {**who, "resourceAttributes": {**asked, "name": rule.get("resourceNames", [""])[0]}}}
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        wait_for(lambda: self.api.create(reviews, question)["status"]["allowed"], "the role to take effect")
+
     def _put(self, path, obj):
         obj = {**obj, "metadata": {k: v for k, v in obj["metadata"].items() if k not in ("resourceVersion", "uid")}}
         if current := self.api.find(path):

@@ -22,13 +22,13 @@ def hooks_of(objects):
     ("version", "closed"),
     [("1.29.9", set()), ("1.30.0-eks-1", {"gpu-pods.gpuslice.io", "allocation-record.gpuslice.io"})],
 )
-def test_only_hooks_that_match_conditions_scope_fail_closed_and_only_pods_are_mutated(binaries, version, closed):
+def test_only_narrowly_scoped_hooks_fail_closed_and_only_pods_are_mutated(binaries, version, closed):
     context = context_of()
     routes = {r.canonical for r in build_app(context.settings, context.cluster, context.install).router.resources()}
 
     hooks = hooks_of(render(binaries, {}, f"--kube-version={version}"))
 
-    assert {hook["name"] for _, hook in hooks if hook["failurePolicy"] == "Fail"} == closed
+    assert {hook["name"] for _, hook in hooks if hook["failurePolicy"] == "Fail"} == {*closed, "move-plans.gpuslice.io"}
     for kind, hook in hooks:
         path = hook["clientConfig"]["service"]["path"]
         assert path in routes
@@ -58,6 +58,7 @@ def test_an_upgrade_keeps_the_injected_ca_bundle(control_plane, server_side):
         control_plane.run("helm", "upgrade", *release, "--set=settings.dialects={aliyun},webhook.timeoutSeconds=1")
 
         hooks = [hook for path in paths for hook in api.get(path)["webhooks"]]
-        assert {(hook["timeoutSeconds"], hook["clientConfig"].get("caBundle")) for hook in hooks} == {(1, bundle)}
+        assert {hook["clientConfig"].get("caBundle") for hook in hooks} == {bundle}
+        assert {hook["timeoutSeconds"] for hook in hooks if hook["name"] != "move-plans.gpuslice.io"} == {1}
     finally:
         control_plane.run("helm", "uninstall", "kept", "--namespace=kept")

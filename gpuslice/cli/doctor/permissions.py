@@ -41,6 +41,9 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
     for group_kind in group_kinds(settings):
         yield from _each("list watch", group_kind.resource)
     yield from _each("get update", "leases.coordination.k8s.io", install.scheduler, install.namespace)
+    yield from _each("get list watch create patch", "configmaps", install.moves_config_map, install.namespace)
+    yield from _each("get", "configmaps", install.settings_config_map, install.namespace)
+    yield from _each("create", "subjectaccessreviews.authorization.k8s.io")
     for kind in ("mutating", "validating"):
         resource = f"{kind}webhookconfigurations.admissionregistration.k8s.io"
         yield from _each("list watch patch", resource, install.webhook_configuration)

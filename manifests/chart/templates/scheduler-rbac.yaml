@@ -62,6 +62,10 @@ rules:
     resources: [poddisruptionbudgets]
     verbs: [list]
   {{- end }}
+  # To ask whether the user who stores a plan of moves may evict its pods.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   # To inject the CA bundle.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -91,6 +95,15 @@ rules:
     resources: [leases]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+  # The plan of moves, and its owner.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Release.Name }}-moves]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Release.Name }}-settings]
+    verbs: [get]
   {{- if include "gpuslice.usesOwnPlugin" . }}
   # To ask the device plugins what pods use.
   - apiGroups: [""]

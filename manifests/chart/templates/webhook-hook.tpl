@@ -1,6 +1,6 @@
 {{/*
-One hook, from a dict: root, name, route (mutate or validate), failClosed, rules, conditions (name -> CEL), and
-patience (seconds to wait before failing open).
+One hook, from a dict: root, name, route (mutate or validate), failClosed, rules, conditions (name -> CEL),
+patience (seconds to wait before failing open), and seconds (in place of webhook.timeoutSeconds).
 
 Without match conditions (before Kubernetes 1.30) a hook sees every pod, so it fails open, and only selectors can spare
 our own. Those combine by "and", so "not both our namespace and our label" takes two copies of the hook.
@@ -34,7 +34,7 @@ our own. Those combine by "and", so "not both our namespace and our label" takes
 {{- $closed := and .failClosed (not .open) -}}
 {{- $path := printf "/%s" .route -}}
 {{- if not $closed }}{{ $path = printf "%s/fail-open" $path }}{{ end -}}
-{{- $timeout := .root.Values.webhook.timeoutSeconds | int -}}
+{{- $timeout := .seconds | default .root.Values.webhook.timeoutSeconds | int -}}
 - name: {{ .name }}.gpuslice.io
   admissionReviewVersions: [v1]
   sideEffects: None

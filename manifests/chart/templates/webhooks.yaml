@@ -87,3 +87,21 @@ webhooks:
 {{- include "gpuslice.hook" (dict "root" . "name" "scale-previews" "route" "validate" "rules" $scales "conditions" (dict
   "dry-run" "request.?dryRun.orValue(false)")) }}
 {{- end }}
+
+{{- /*
+Selectors alone confine this hook, so it fails closed on every version. The allocator ignores the object unless it has the
+label, and an update is matched by its old labels and by its new ones. A deletion only withdraws a plan, and is left out.
+*/}}
+{{- $configMaps := list (merge (dict "operations" (list "CREATE" "UPDATE") "resources" (list "configmaps")) $core) }}
+{{ include "gpuslice.hookBody" (dict "root" . "name" "move-plans" "route" "validate/move-plans" "failClosed" true "seconds" 30 "rules" $configMaps) }}
+  namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+  objectSelector:
+    matchLabels: {gpuslice.io/moves: {{ quote .Release.Name }}}
+{{- if $conditional }}
+  matchConditions:
+    - name: by-someone-else
+      expression: {{ include "gpuslice.cel.isNotAllocator" . | quote }}
+    - name: the-plan
+      expression: {{ printf "object.?metadata.?name.orValue('') == '%s-moves'" .Release.Name | quote }}
+{{- end }}
