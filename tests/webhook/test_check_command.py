@@ -6,7 +6,7 @@ import yaml
 from typer.testing import CliRunner
 
 from gpuslice.cli.main import build_app
-from tests.builders import CORES, COUNT, MEMORY
+from tests.builders import CORES, COUNT, MEMORY, pool
 from tests.cluster import gpu_pod
 from tests.webhook.objects import deployment, every_kind, manifest, quota
 
@@ -222,3 +222,14 @@ def test_a_manifest_cannot_control_the_terminal():
     _, printed = check("-", stdin=gpu_pod("\x1b]0;title\x07\n[red]", {CORES: 130}))
 
     assert "Pod/\\x1b]0;title\\x07\\n[red]" in printed
+
+
+def test_what_no_declared_pool_could_hold_draws_a_warning(tmp_path):
+    config = tmp_path / "settings.yaml"
+    config.write_text(yaml.safe_dump({"pools": [pool("t4")]}))
+
+    assert check("-", "--config", config, "--strict", stdin=gpu_pod("p", 16000))[0] == 0
+    status, printed = check("-", "--config", config, stdin=gpu_pod("p", 16001))
+
+    assert status == 0 and ": warning: " in printed and "write at most 16000" in printed
+    assert "Pools considered: t4, and no node outside them" in printed

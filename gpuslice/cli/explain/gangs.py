@@ -12,6 +12,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.gangs import GangState
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import Explanation
+from gpuslice.cli.explain.pools import with_growth
 from gpuslice.cli.explain.preemption import explain_budgets
 from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.inspection.invocation import unless_refused
@@ -198,7 +199,8 @@ def _for_room(state: GangState, found: GangPreview, ledger: Ledger) -> Explanati
     summary = f"waits with its gang: {found.room}"
     if found.most_ever is not None:
         details = [f"It cannot be placed in this cluster as it is: {found.never}."]
-        return Explanation("waiting", summary, details, fixes=["Ask for less, or add nodes that the gang may use."])
+        fixes = ["Ask for less, or add nodes that the gang may use."]
+        return with_growth(Explanation("waiting", summary, details, fixes=fixes), found.growth)
     saved = sorted({ledger.saved.pods[uid].node for uid in state.waiting if uid in ledger.saved.pods})
     details = [f"Room is being saved for it on {listed(saved, 3)}."] if saved else []
     fixes = ["Wait: the gang is placed as soon as there is room for all of it."]
@@ -206,7 +208,7 @@ def _for_room(state: GangState, found: GangPreview, ledger: Ledger) -> Explanati
         fixes.append("Create it again with a higher priority than the pods that room is saved for.")
     elif ledger.settings.reserve_after_seconds is None:
         fixes.append("If smaller pods keep taking the room, have an operator set reserveAfterSeconds.")
-    return Explanation("waiting", summary, details, fixes=fixes)
+    return with_growth(Explanation("waiting", summary, details, fixes=fixes), found.growth)
 
 
 def _evictions(

@@ -14,6 +14,7 @@ from allocator.state.demand import demand_of
 from allocator.state.info import REQUIRED, PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import OR_RUN_DOCTOR, Explanation
+from gpuslice.cli.explain.pools import with_growth
 from gpuslice.cli.explain.preemption import explain_preemption
 from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.explain.renames import fixes_after_rename
@@ -100,6 +101,8 @@ def _explain(
         return Explanation("waiting", "waits because its namespace's quota does not cover it", fixes=[uncovered])
     explanation = _against_nodes(pod, request, ledger, view, said, corrections, budgets)
     with_room = [node.name for node in explanation.nodes if node.fits]
+    if settings.pools and not with_room and not _node_of_daemon(pod):
+        explanation = with_growth(explanation, view.in_namespace(namespace).preview(spec, request).growth)
     demand = demand_of(spec, request, settings)
     takes = filter(
         None, (granted_now(demand, room) for room in set(ledger.snapshot().rooms_seen_by(demand, with_room)))
