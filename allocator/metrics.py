@@ -34,6 +34,10 @@ OVER_QUOTA = Gauge("gpuslice_over_quota_pods", "Pods that wait for their namespa
 WAITING_GANGS = Gauge("gpuslice_waiting_gangs", "Gangs that wait, by cause. Only the leader knows them.", ["cause"])
 LONGEST_WAIT = Gauge("gpuslice_longest_wait_seconds", "The longest that a pod has waited for GPU room.")
 SAVED = Gauge("gpuslice_saved_memory_bytes", "GPU memory that the leader saves for the pod or gang next in turn.")
+MISSING_NODES = Gauge("gpuslice_pool_missing_nodes", "Nodes that waiting pods need and that are not ready.", ["pool"])
+PLACEHOLDERS = Gauge("gpuslice_pool_placeholders", "Pods that ask the autoscaler for a node.", ["pool"])
+POOL_RESTING = Gauge("gpuslice_pool_resting", "1 while a pool that missed its deadline is not asked.", ["pool"])
+NODE_REQUESTS = Counter("gpuslice_pool_node_requests", "Requests for nodes, by how they ended.", ["pool", "outcome"])
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from allocator import metrics
+from allocator.autoscaling.grower import Grower
 from allocator.backends.registry import ConfiguredLedger
 from allocator.binding.binder import Binder
 from allocator.binding.fencing import void_older_bindings
@@ -46,6 +47,7 @@ class Allocator:
         self._preemptor = Preemptor(Evictor(kube, settings.scheduler_name), ledger, placer, waiting, leadership)
         self._preemptor.follow(gangs.unplaced)
         self._saver = Saver(kube, ledger, placer, waiting, gangs.unplaced, lambda: leadership.term)
+        self._grower = Grower(kube, ledger, placer, install, gangs.unplaced, lambda: leadership.term)
         self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view, gangs)
 
         classes = object_path("scheduling.k8s.io/v1", "priorityclasses")
@@ -82,6 +84,7 @@ class Allocator:
             for part in (self._leadership, self._binder, self._waiting, self._preemptor, self._prebind):
                 tasks.create_task(part.run())
             tasks.create_task(self._saver.run())
+            tasks.create_task(self._grower.run())
             tasks.create_task(self.extender.nominator.run())
             tasks.create_task(self._expire())
 
@@ -103,6 +106,7 @@ class Allocator:
         gangs = self._gangs.waiting()
         for cause in Cause:
             metrics.WAITING_GANGS.labels(cause).set(gangs[cause] if leading else 0)
+        self._grower.refresh_gauges()
         metrics.OVER_QUOTA.clear()
         for namespace, pods in over_quota.items():
             metrics.OVER_QUOTA.labels(namespace).set(pods)
@@ -119,11 +123,13 @@ class Allocator:
             self.ledger.observe_pod(pod)
             self.view.observe_pod(pod)
             self._saver.observe_pod(pod)
+            self._grower.observe_pod(pod)
             self.extender.nominator.observe_pod(pod)
 
     def _forget_pod(self, uid: str) -> None:
         self._waiting.remove(uid)
         self._saver.forget_pod(uid)
+        self._grower.forget_pod(uid)
         self.ledger.forget_pod(uid)
         self.extender.nominator.forget_pod(uid)
 

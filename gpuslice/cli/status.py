@@ -1,18 +1,22 @@
-"""`gpuslice status`: shows every card with its pods, and the Pending GPU pods."""
+"""`gpuslice status`: shows every card with its pods, the pools, and the Pending GPU pods."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
 from rich.text import Text
 
+from allocator.state.pools import nodes_by_pool
 from gpuslice.cli.inspection.cards import visible_nodes, visible_waiting
 from gpuslice.cli.inspection.invocation import AsUser, Format, InstallNamespaceInFull, Output, Release, on_cluster
 from gpuslice.cli.inspection.terminal import Page, Piece, duration, print_json, seconds_since, styled
-from gpuslice.cli.inspection.visible import read_visible
+from gpuslice.cli.inspection.visible import VisibleCluster, read_visible, unless_forbidden
 from gpuslice.cli.options import Context, Kubeconfig
+from gpuslice.core import names
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
+from gpuslice.kube.paths import UNFINISHED, pod_path
 
 _MOST_WAITING_SHOWN = 50
 
@@ -34,6 +38,7 @@ def status(
     async def look(kube: Kube) -> tuple[Json, str | None]:
         cluster = await read_visible(kube, release, install_namespace, shown=namespace, own=namespace)
         report = {**cluster.about(), "nodes": visible_nodes(cluster), "waiting": visible_waiting(cluster)}
+        report["pools"] = await _pools(kube, cluster)
         return report, cluster.namespace
 
     report, shown = on_cluster(kubeconfig, context, look, as_user=as_user)
@@ -44,10 +49,47 @@ def status(
     for node in report["nodes"]:
         (_show_shares if report["limited"] else _show_node)(page, node)
         page.line()
+    _show_pools(page, report["pools"])
     _show_waiting(page, report["waiting"])
     page.line(_totals(report, shown))
     for note in report["notes"]:
         page.paragraph(note)
+
+
+async def _pools(kube: Kube, cluster: VisibleCluster) -> list[Json]:
+    """Each pool's shape, nodes and placeholders. A count that the user may not read is None."""
+    settings = cluster.ledger.settings
+    if not settings.pools:
+        return []
+    nodes, selector = nodes_by_pool(cluster.ledger.nodes.values(), settings), {"labelSelector": names.PLACEHOLDER}
+    pods = await unless_forbidden(kube.list_all(pod_path(cluster.install.namespace), selector | UNFINISHED))
+    asked = Counter(pod["metadata"]["labels"][names.PLACEHOLDER] for pod in pods or ())
+    return [
+        {
+            **pool.model_dump(by_alias=True, include={"name", "gpus", "model", "memory_mib", "max_nodes"}),
+            "nodes": len(nodes[pool.name]) if cluster.has_nodes else None,
+            "placeholders": None if pods is None else asked[pool.name],
+        }
+        for pool in settings.pools
+    ]
+
+
+def _show_pools(page: Page, pools: list[Json]) -> None:
+    if not pools:
+        return
+    page.line(styled("Pools", "bold"))
+    rows: list[list[Piece]] = [
+        [
+            pool["name"],
+            ("up to " if pool["nodes"] is None else f"{pool['nodes']} of ") + counted(pool["maxNodes"], "node"),
+            f"{pool['gpus']} x {pool['memoryMiB']} MiB",
+            pool["model"],
+            styled(f"{pool['placeholders']} asked for" if pool["placeholders"] else "", "yellow"),
+        ]
+        for pool in pools
+    ]
+    page.table(rows, "  ")
+    page.line()
 
 
 def _show_shares(page: Page, node: Json) -> None:

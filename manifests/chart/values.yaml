@@ -1,7 +1,7 @@
 # The gpuslice settings file, key for key. A change rolls the pods.
 settings: {}
 
-# Replaces the registry of both images, for a mirror.
+# Replaces the registry of every image, for a mirror.
 imageRegistry: ""
 imagePullSecrets: []
 
@@ -97,6 +97,17 @@ devicePlugin:
   env: []
   extraVolumes: []
   extraVolumeMounts: []
+
+# The pods that ask an autoscaler for the nodes of settings.pools. They do nothing, and hold no GPU.
+placeholders:
+  image:
+    registry: registry.k8s.io
+    repository: pause
+    tag: "3.10"
+    digest: ""
+    pullPolicy: IfNotPresent
+  resources:
+    requests: {cpu: 1m, memory: 16Mi}
 
 webhook:
   # The hook on plans of moves always waits 30.

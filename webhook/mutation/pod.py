@@ -6,7 +6,7 @@ from gpuslice.core import names
 from gpuslice.core.errors import Finding, quoted
 from gpuslice.core.field_path import child
 from gpuslice.core.pods import Container, containers_of
-from gpuslice.core.rawjson import Json, sequence
+from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.request.model import ContainerRequest, PodRequest
 from gpuslice.core.settings.install import Settings
 from webhook.context import Context
@@ -56,6 +56,13 @@ def _scheduler_for(spec: Json, request: PodRequest | None, context: Context) -> 
     if name in settings.our_schedulers and needs_dra(spec, context, asks_us=request is not None):
         return settings.dra_scheduler_name
     return name
+
+
+def tenant_label(pod: Json) -> list[Json]:
+    """A patch that adds the label which keeps placeholders off the pod's node."""
+    if mapping(pod, "metadata", "labels").get(names.TENANT) == "true":
+        return []
+    return [put(pod, (), ("metadata", "labels", names.TENANT), "true")]
 
 
 def unroute(spec: Json) -> list[Json]:

@@ -1,0 +1,171 @@
+"""The pods by which an autoscaler is asked for nodes, and which of them to create and delete. It talks to nothing.
+
+A placeholder shares no node with a GPU pod or another placeholder, so each needs a node of its own. A keeper is put on
+a node that is there and empty. It keeps placeholders off and the autoscaler from removing the node, and lets pods on.
+Names are fixed, so that a lost reply or a second leader cannot make one too many.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
+from itertools import count, islice
+from typing import NamedTuple
+
+import orjson
+
+from allocator.autoscaling.nodes import admits_placeholder
+from allocator.autoscaling.planner import Decision
+from allocator.state.info import DO_NOT_DISRUPT, REQUIRED, PodInfo
+from allocator.state.ledger import Ledger
+from allocator.state.node_state import NodeState
+from allocator.state.pools import pool_of
+from gpuslice.core import names
+from gpuslice.core.names import Install
+from gpuslice.core.objects import Pod
+from gpuslice.core.pods import is_finished
+from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.settings.pools import HOSTNAME, Pool
+
+_AWAY_FROM_TENANTS = {
+    "topologyKey": HOSTNAME,
+    "namespaceSelector": {},
+    "labelSelector": {"matchLabels": {names.TENANT: "true"}},
+}
+# Without these, an autoscaler may remove a node while its driver is being installed.
+_NOT_TO_BE_EVICTED = {DO_NOT_DISRUPT: "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+
+
+class Existing(NamedTuple):
+    """A placeholder or a keeper."""
+
+    uid: str
+    name: str
+    pool: str
+    is_keeper: bool
+    node: str
+    # Unix time.
+    created: float
+    has_ended: bool = False
+    # Its selector or tolerations are not those of its pool as it is now declared.
+    is_outdated: bool = False
+
+    def is_overdue(self, pool: Pool, now: float) -> bool:
+        return now - self.created >= pool.provision_seconds
+
+
+class New(NamedTuple):
+    name: str
+    pool: Pool
+    # Set for a keeper.
+    node: str = ""
+
+
+class Changes(NamedTuple):
+    """To be made in this order, so that no node is open to a placeholder in between."""
+
+    # GPU pods that lack the label. A node's keeper is needed only if none of its pods can be given that.
+    to_label: list[PodInfo]
+    keepers: list[New]
+    to_delete: list[Existing]
+    placeholders: list[New]
+
+
+def read_existing(pod: Pod, pools: Mapping[str, Pool]) -> Existing:
+    metadata, spec, labels = pod["metadata"], pod["spec"], mapping(pod, "metadata", "labels")
+    name = labels.get(names.KEEPER) or labels.get(names.PLACEHOLDER, "")
+    return Existing(
+        metadata["uid"],
+        metadata["name"],
+        name,
+        names.KEEPER in labels,
+        spec.get("nodeName", ""),
+        datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+        is_finished(pod) or "deletionTimestamp" in metadata,
+        name not in pools or mapping(metadata, "annotations").get(names.POOL_DIGEST) != _digest(pools[name]),
+    )
+
+
+def manifest(new: New, template: Json, install: Install) -> Json:
+    """The pod, from the chart's PodTemplate. That owns it, so it goes with the last pool and with the install."""
+    name, pool, node = new
+    owner = {"apiVersion": "v1", "kind": "PodTemplate", **{key: template["metadata"][key] for key in ("name", "uid")}}
+    role = names.KEEPER if node else names.PLACEHOLDER
+    where = {"nodeName": node} if node else {"affinity": {"podAntiAffinity": {REQUIRED: [_AWAY_FROM_TENANTS]}}}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": name,
+            "labels": {**install.labels(names.PLACEHOLDER_COMPONENT), role: pool.name, names.TENANT: "true"},
+            "annotations": {**_NOT_TO_BE_EVICTED, names.POOL_DIGEST: _digest(pool)},
+            "ownerReferences": [owner],
+        },
+        "spec": {
+            **template["template"]["spec"],
+            **where,
+            "nodeSelector": pool.node_selector,
+            "tolerations": pool.pod_tolerations,
+            # So that kubelet frees the node even if no allocator runs.
+            "activeDeadlineSeconds": pool.provision_seconds,
+        },
+    }
+
+
+def plan_changes(
+    existing: Collection[Existing], decision: Decision, before: Decision, ledger: Ledger, install: Install, now: float
+) -> Changes:
+    """What brings the pods into line with the decision. A count changes only as far as the one `before` agrees."""
+    pools, taken = {pool.name: pool for pool in ledger.settings.pools}, {each.name for each in existing}
+    valid = [e for e in existing if not (e.has_ended or e.is_outdated or e.is_overdue(pools[e.pool], now))]
+    kept: list[Existing] = []
+    placeholders: list[New] = []
+    for name, pool in pools.items():
+        fewest, most = sorted((decision.missing[name], before.missing[name]))
+        own = (each for each in valid if each.pool == name and not each.is_keeper)
+        asking = [each for each in own if not each.node or each.node in decision.starting.get(name, ())]
+        # Those with a node stay first, and then the oldest, or new demand would put the deadline off.
+        kept += sorted(asking, key=lambda each: (not each.node, each.created, each.name))[:most]
+        free = (each for number in count(1) if (each := f"{install.placeholder}-{name}-{number}") not in taken)
+        placeholders += (New(each, pool) for each in islice(free, max(0, fewest - len(asking))))
+
+    growing = [pools[name] for name in sorted({e.pool for e in kept} | {new.pool.name for new in placeholders})]
+    open_nodes = dict(_open_nodes(growing, decision, ledger))
+    keepers = {each.node: each for each in valid if each.is_keeper and each.node in open_nodes}
+    staying = {*kept, *keepers.values()}
+    unkept = {node: pool for node, pool in open_nodes.items() if node not in keepers}
+    return Changes(
+        [pod for node in unkept for pod in _bound_tenants(ledger.nodes[node], ledger)],
+        [New(_keeper_name(node, taken, install), pool, node) for node, pool in unkept.items()],
+        [each for each in existing if each not in staying],
+        placeholders,
+    )
+
+
+def _open_nodes(growing: list[Pool], decision: Decision, ledger: Ledger) -> Iterator[tuple[str, Pool]]:
+    """The nodes that a placeholder would settle on to no purpose, and the empty ones that waiting pods count on."""
+    starting = set[str]().union(*decision.starting.values())
+    for name in (ledger.nodes.keys() if growing else decision.counted_on & ledger.nodes.keys()) - starting:
+        node = ledger.nodes[name]
+        pool = next((each for each in growing if each.selects(node.info.labels)), None)
+        if pool is None and name in decision.counted_on:
+            pool = pool_of(node.info, ledger.settings)
+        if pool and not any(map(_is_labelled, _bound_tenants(node, ledger))) and admits_placeholder(node, pool):
+            yield name, pool
+
+
+def _bound_tenants(node: NodeState, ledger: Ledger) -> Iterator[PodInfo]:
+    return (pod for pod in node.tenants.values() if pod.grants and pod.ends_at is None and pod.uid in ledger.bound)
+
+
+def _is_labelled(pod: PodInfo) -> bool:
+    return bool(orjson.loads(pod.labels).get(names.TENANT) == "true")
+
+
+def _keeper_name(node: str, taken: Collection[str], install: Install) -> str:
+    """A node's name may be too long to go into a pod's. The number lets a keeper come before the last one goes."""
+    stem = f"{install.name}-keeper-{hashlib.sha256(node.encode()).hexdigest()[:10]}"
+    return next(name for number in count(1) if (name := f"{stem}-{number}") not in taken)
+
+
+def _digest(pool: Pool) -> str:
+    return hashlib.sha256(orjson.dumps([pool.node_selector, pool.pod_tolerations])).hexdigest()[:16]
