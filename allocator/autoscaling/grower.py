@@ -23,7 +23,7 @@ from allocator.state.ledger import Ledger
 from gpuslice.core import names
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
-from gpuslice.core.rawjson import mapping
+from gpuslice.core.rawjson import Json, mapping
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Conflict, KubeError, NotFound, Refused
 from gpuslice.kube.events import Subject, record_event
@@ -193,7 +193,7 @@ class Grower:
 
         await self._each(create, pods)
 
-    async def _create(self, pod: Pod) -> None:
+    async def _create(self, pod: Json) -> None:
         path = pod_path(self._install.namespace)
         try:
             await self._kube.create(path, pod)

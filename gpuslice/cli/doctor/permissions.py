@@ -52,6 +52,9 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
         yield from _each("list", "poddisruptionbudgets.policy")
     if settings.uses_own_plugin:
         yield from _each("get", "pods/proxy", namespace=install.namespace)
+    if settings.pools:
+        yield from _each("create delete", "pods", namespace=install.namespace)
+        yield from _each("get", "podtemplates", install.placeholder, install.namespace)
     if keeps_secret:
         yield from _each("create list watch patch", "secrets", install.certificate_secret, install.namespace)
     # One of each of the built-in roles that kube-scheduler needs.

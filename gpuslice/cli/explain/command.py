@@ -38,6 +38,7 @@ from gpuslice.cli.inspection.pod_state import event_time, list_events, scheduler
 from gpuslice.cli.inspection.terminal import Page, duration, print_json, seconds_since, styled
 from gpuslice.cli.options import Context, Kubeconfig
 from gpuslice.core.errors import GpusliceError, listed, quoted
+from gpuslice.core.names import NODE_NOT_REQUESTED, NODE_REQUESTED
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import is_finished
 from gpuslice.core.rawjson import Json
@@ -102,8 +103,11 @@ def explain(
                 f"there is no pod {quoted(name)} in namespace {quoted(home)}, and no such workload has or awaits one; "
                 "check the name and -n, and that it is not scaled to 0 or waiting for its schedule"
             )
-        # The explanation already holds what these say.
-        news = [e for e in events if e.get("reason") not in ("FailedScheduling", "FailedCreate")][-_MOST_EVENTS:]
+        # The explanation already holds what these say, or they are about a wait that is over.
+        stale = ["FailedScheduling", "FailedCreate"]
+        if not found or found["spec"].get("nodeName"):
+            stale += [NODE_REQUESTED, NODE_NOT_REQUESTED]
+        news = [e for e in events if e.get("reason") not in stale][-_MOST_EVENTS:]
         return {
             "namespace": home,
             "name": found["metadata"]["name"] if found else name,
@@ -160,9 +164,11 @@ def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanatio
 
 
 async def _events(kube: Kube, namespace: str, selector: str) -> list[Json]:
-    """Lists Warning and Preempted Events, oldest first. Kubernetes gives a preemption the type Normal."""
-    events = await unless_refused(list_events(kube, namespace, selector), [])
-    return sorted((e for e in events if e.get("type") == "Warning" or e.get("reason") == "Preempted"), key=event_time)
+    """Lists Warnings, preemptions, whose type is Normal, and the last word on a new node, oldest first."""
+    events = sorted(await unless_refused(list_events(kube, namespace, selector), []), key=event_time)
+    on_nodes = [e for e in events if e.get("reason") in (NODE_REQUESTED, NODE_NOT_REQUESTED)]
+    others = (e for e in events if e not in on_nodes and (e.get("type") == "Warning" or e.get("reason") == "Preempted"))
+    return sorted((*others, *on_nodes[-1:]), key=event_time)
 
 
 async def _if_allowed(kube: Kube, path: str) -> list[Reply]:
