@@ -1,6 +1,7 @@
 """kube-scheduler's extender protocol: turns each call's JSON into a question for the scheduler, and the answer back."""
 
 import time
+from collections.abc import Callable
 
 from allocator.binding.binder import Binder
 from allocator.binding.leadership import Leadership
@@ -13,6 +14,7 @@ from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import FilterResult, NotNow, Scheduler
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.ledger import Ledger
+from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
 
@@ -40,6 +42,8 @@ class Extender:
         self._scheduler = Scheduler(kube, ledger, placer, leadership, binder, waiting, preemptor.consider, classes)
         self.nominator = Nominator(kube, ledger, self._scheduler.lookahead, waiting, lambda: bool(leadership.term))
         self._proposals = ProposalReview(ledger, preemptor, waiting, self._scheduler.rejections)
+        # Called with each pod that is ours to place, with no await before its room is looked for.
+        self.before_filter: list[Callable[[Pod], None]] = []
 
     async def filter(self, args: Json) -> Json:
         pod, nodes = args["Pod"], args["NodeNames"]
@@ -47,6 +51,8 @@ class Extender:
         uid, trial = pod["metadata"]["uid"], self.nominator.is_trial(pod, nodes)
         if self._scheduler.is_interested(pod):
             term = await self._term()
+            for listener in self.before_filter:
+                listener(pod)
             if trial and not self._scheduler.accepts(pod, nodes[0], planned=self.nominator.is_ours(uid)):
                 # With no reason given, and nothing remembered: kube-scheduler now offers all the nodes.
                 return {"NodeNames": []}

@@ -21,6 +21,8 @@ PREEMPTED = Counter("gpuslice_preempted_pods", "Pods evicted to make room for on
 VETOED = Counter("gpuslice_preemption_vetoes", "kube-scheduler's evictions stopped for want of a card, or for a gang.")
 GANG_ATTEMPTS = Counter("gpuslice_gang_attempts", "Bookings of a gang's room, by how they ended.", ["outcome"])
 GANG_EVICTIONS = Counter("gpuslice_gang_evicted_pods", "Pods evicted because the rest of their gang was not bound.")
+MOVED = Counter("gpuslice_moved_pods", "Pods evicted by a plan of moves.")
+MOVE_PLANS = Counter("gpuslice_move_plans", "Plans of moves that have ended, by outcome.", ["outcome"])
 EXTENDER_FAILURES = Counter("gpuslice_extender_failures", "Extender calls that ended in an error.", ["verb"])
 EXTENDER_SECONDS = Histogram(
     "gpuslice_extender_duration_seconds",
@@ -38,12 +40,14 @@ MISSING_NODES = Gauge("gpuslice_pool_missing_nodes", "Nodes that waiting pods ne
 PLACEHOLDERS = Gauge("gpuslice_pool_placeholders", "Pods that ask the autoscaler for a node.", ["pool"])
 POOL_RESTING = Gauge("gpuslice_pool_resting", "1 while a pool that missed its deadline is not asked.", ["pool"])
 NODE_REQUESTS = Counter("gpuslice_pool_node_requests", "Requests for nodes, by how they ended.", ["pool", "outcome"])
+BOOKED_MOVES = Gauge("gpuslice_booked_moves", "Moves whose destination is reserved. Only the leader has any.")
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 
 # Exported from the start, or rate() would miss the first of these rare events.
 NOMINATIONS_USED, NOMINATIONS_WASTED = map(NOMINATIONS.labels, ("used", "wasted"))
 GANGS_PLACED, GANGS_ABORTED = map(GANG_ATTEMPTS.labels, ("placed", "aborted"))
+PLANS_DONE, PLANS_STOPPED = map(MOVE_PLANS.labels, ("done", "stopped"))
 
 _CARD_GAUGES = {
     "gpuslice_card_memory_capacity_bytes": "Memory that pods may be granted on a card.",
@@ -70,7 +74,11 @@ def _card_values(card: CardRoom, node_is_open: bool) -> Sequence[int]:
 
 def card_metrics(ledger: Ledger, cards_per_turn: int = _SERIES_PER_TURN) -> Iterator[bytes]:
     """The per-card gauges in Prometheus' text format, a piece at a time."""
-    nodes = [(ledger.nodes[name].info, room) for name, room in ledger.rooms.items()]
+    snapshot = ledger.snapshot()
+    # Claims and bookings are for pods that hold nothing yet, and may overlap pods that are leaving.
+    for reservation in (each for each in ledger.reservations.values() if each.is_ahead):
+        snapshot.release(reservation.pod)
+    nodes = [(ledger.nodes[name].info, snapshot.room(name)) for name in ledger.rooms]
     for column, (metric, description) in enumerate(_CARD_GAUGES.items()):
         cards = (
             ((info.name, card.uuid, card.model), _card_values(left, not room.closed)[column])

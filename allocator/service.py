@@ -14,6 +14,7 @@ from allocator.binding.leadership import Leadership
 from allocator.extender import Extender
 from allocator.gangs.reasons import Cause
 from allocator.gangs.scheduler import GangScheduler
+from allocator.moving.mover import Mover
 from allocator.preemption.eviction import Evictor
 from allocator.preemption.preemptor import Preemptor
 from allocator.query.device_classes import follow_device_classes
@@ -49,6 +50,8 @@ class Allocator:
         self._saver = Saver(kube, ledger, placer, waiting, gangs.unplaced, lambda: leadership.term)
         self._grower = Grower(kube, ledger, placer, install, gangs.unplaced, lambda: leadership.term)
         self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view, gangs)
+        self.mover = Mover(kube, install, ledger, placer, waiting, lambda: leadership.term)
+        self.extender.before_filter.append(self.mover.before_filter)
 
         classes = object_path("scheduling.k8s.io/v1", "priorityclasses")
         self._reflectors = {
@@ -85,6 +88,7 @@ class Allocator:
                 tasks.create_task(part.run())
             tasks.create_task(self._saver.run())
             tasks.create_task(self._grower.run())
+            tasks.create_task(self.mover.run())
             tasks.create_task(self.extender.nominator.run())
             tasks.create_task(self._expire())
 
@@ -103,6 +107,7 @@ class Allocator:
         metrics.LONGEST_WAIT.set(max(waits, default=0))
         saved = self.ledger.saved.pods.values() if leading else ()
         metrics.SAVED.set(MIB * sum(grant.memory_mib for pod in saved for grant in pod.grants))
+        metrics.BOOKED_MOVES.set(self.mover.booked)
         gangs = self._gangs.waiting()
         for cause in Cause:
             metrics.WAITING_GANGS.labels(cause).set(gangs[cause] if leading else 0)
@@ -124,6 +129,7 @@ class Allocator:
             self.view.observe_pod(pod)
             self._saver.observe_pod(pod)
             self._grower.observe_pod(pod)
+            self.mover.observe_pod(pod)
             self.extender.nominator.observe_pod(pod)
 
     def _forget_pod(self, uid: str) -> None:
@@ -131,6 +137,7 @@ class Allocator:
         self._saver.forget_pod(uid)
         self._grower.forget_pod(uid)
         self.ledger.forget_pod(uid)
+        self.mover.forget_pod(uid)
         self.extender.nominator.forget_pod(uid)
 
     async def _take_over(self) -> None:
@@ -138,6 +145,7 @@ class Allocator:
         self.ledger.release_unsent()
         await void_older_bindings(self._kube, self.ledger.settings, self._install)
         await asyncio.gather(self._reflectors["pods"].relist(), self._reflectors["resourcequotas"].relist())
+        await self.mover.take_over()
 
     async def _expire(self) -> None:
         while True:

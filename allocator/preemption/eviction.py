@@ -113,7 +113,7 @@ class Evictor:
             message += f" for pod {_as_known_to(victim, preemptor)}, of priority {preemptor.priority}"
         if victim.gang:
             message += f", as a member of gang {victim.gang}"
-        await self._tell(victim, "Preempted", message)
+        await self.tell(victim, "Preempted", message)
         return True
 
     async def tell_preemptor(self, pod: PodInfo, plan: Plan | Evictions) -> None:
@@ -121,7 +121,7 @@ class Evictor:
         nodes = {victim.node for victim in plan.victims}
         where = min(nodes) if len(nodes) == 1 else counted(len(nodes), "node")
         message = f"Evicted {counted(len(plan.victims), 'pod')} of lower priority from {where}: {who}"
-        await self._tell(pod, "Preempting", message)
+        await self.tell(pod, "Preempting", message)
 
     async def tell_left_behind(self, pod: PodInfo) -> None:
         message = f"Gang {pod.gang} was preempted, but a PodDisruptionBudget, policy or webhook keeps this pod running"
@@ -133,7 +133,7 @@ class Evictor:
 
     async def tell_unused(self, pod: PodInfo, seconds: float) -> None:
         message = f"Gang {pod.gang} was not placed in the room made for it, so it evicts nobody for {seconds:.0f} s"
-        await self._tell(pod, "PreemptionInVain", message, warning=True)
+        await self.tell(pod, "PreemptionInVain", message, warning=True)
 
     async def tell_vetoed(self, pod: PodInfo, reason: str) -> None:
         """Record why kube-scheduler's preemption would not help. Its own Event does not mention GPU room."""
@@ -146,23 +146,27 @@ class Evictor:
     async def _tell_once(self, pod: PodInfo, reason: str, message: str) -> None:
         if (pod.uid, reason) not in self._told:
             self._told.append((pod.uid, reason))
-            await self._tell(pod, reason, message, warning=True)
+            await self.tell(pod, reason, message, warning=True)
 
     async def _ask(self, victim: PodInfo, *, dry_run: bool) -> bool:
+        return not await self.refusal(victim, dry_run=dry_run)
+
+    async def refusal(self, victim: PodInfo, *, dry_run: bool) -> str:
+        """Evicts the pod, unless it has gone. Returns what refused that, or nothing."""
         options = {"preconditions": {"uid": victim.uid}, "dryRun": ["All"] if dry_run else []}
         try:
             await request_eviction(self._kube, victim.namespace, victim.name, options)
         except NotFound:
-            return True
+            return ""
         except Throttled:
             # Throttling says nothing about the victim, so the whole plan is tried again later.
             raise
         except Refused as error:
             log.info("%s may not be evicted: %s", victim.key, error)
-            return False
-        return True
+            return str(error)
+        return ""
 
-    async def _tell(self, pod: PodInfo, reason: str, message: str, *, warning: bool = False) -> None:
+    async def tell(self, pod: PodInfo, reason: str, message: str, *, warning: bool = False) -> None:
         subject = Subject("Pod", pod.namespace, pod.name, pod.uid)
         await record_event(self._kube, subject, reason, message, component=self._component, warning=warning)
 

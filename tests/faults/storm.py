@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -15,6 +16,7 @@ from gpuslice.kube.paths import pod_path
 from gpuslice.sandbox.waiting import SandboxError
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults.gangs import GANG, GangHistory, can_pack, gang, gang_of, is_bound, partial_gangs, waiting_gangs
+from tests.faults.moves import is_available
 
 CARD_MIB = 16384
 NODES = [f"n{n}=2x{CARD_MIB}" for n in range(3)]
@@ -63,6 +65,8 @@ class Witness:
         # By UID.
         self.bound_pods = {}
         self.gangs = GangHistory()
+        # The fewest pods that were Ready and not terminating at one moment.
+        self.fewest_available = math.inf
 
     async def run(self):
         while True:
@@ -81,6 +85,7 @@ class Witness:
 
     def judge(self, pods):
         self.gangs.see(pods.values())
+        self.fewest_available = min(self.fewest_available, sum(map(is_available, pods.values())))
         bound = {uid: pod for uid, pod in pods.items() if pod["spec"].get("nodeName")}
         self.bound_pods |= bound
         for pod in bound.values():

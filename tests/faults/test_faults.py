@@ -13,6 +13,7 @@ from gpuslice.core import names
 from gpuslice.kube.paths import object_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from tests.cluster import gpu_pod, metric, wait_for
+from tests.faults import moves
 from tests.faults.gangs import gang, partial_gangs
 from tests.faults.proxy import FaultyLink
 from tests.faults.storm import CARD_MIB, CARDS, NODES, Storm, contenders, unsettled
@@ -224,6 +225,34 @@ def test_the_leader_is_killed_between_two_bindings_of_a_gang_and_the_next_comple
         assert placed_names(cluster) > {f"train-{n}" for n in range(4)}
         assert set(link.deliver_parked().values()) == {409}
         storm.finish()
+
+
+def test_the_leader_is_killed_in_mid_move_and_the_next_finishes_the_plan(begin):
+    cluster, link = begin(replicas=2)
+    web = moves.deploy(cluster, "web", CARDS, 6144)
+    moves.limit_disruptions(cluster, "web", 1)
+    leaving, hosts = ([pod for pod in web if pod["spec"]["nodeName"] == node] for node in ("n0", "n1"))
+    on_n1 = {"nodeSelector": {"kubernetes.io/hostname": "n1"}, "priorityClassName": "first"}
+    link.prefix, link.bindings_to_park, link.seconds_before_cut = "web", 1, 60
+    with Storm(cluster, SEED) as storm, moves.stored(cluster, moves.emptying(*map(moves.onto, leaving, hosts))):
+        # The first pod has gone, its replacement has no node, and pods ahead of it in the queue want both bookings.
+        wait_for(lambda: link.parked and len(cluster.placed()) == CARDS - 1, "the first move to be half made")
+        cluster.create_all(gpu_pod(f"rival-{n}", 10240, **on_n1) for n in range(2))
+        cluster.wait_unschedulable("rival-1")
+        kill_leader(cluster)
+        ended = moves.wait_over(cluster)
+
+        assert (ended.outcome, ended.reason) == ("done", "")
+        replacements = [cluster.pod(move.replacement.name) for move in ended.moves]
+        assert list(map(moves.card_of, replacements)) == list(map(moves.card_of, hosts))
+        assert set(link.deliver_parked().values()) == {409}
+        assert len(moves.ready(cluster, "web")) == CARDS
+        assert storm.witness.fewest_available == CARDS - 1
+        # No room has leaked: every MiB that the pods leave can be had.
+        cluster.create_all(gpu_pod(f"whole-{n}", CARD_MIB) for n in range(2))
+        cluster.create_all(gpu_pod(f"gap-{n}", 4096, **on_n1) for n in range(2))
+        wait_for(lambda: len(cluster.placed()) == CARDS + 4, "the free room to be taken")
+        storm.settle()
 
 
 def test_a_gang_that_the_next_leader_cannot_complete_is_evicted(begin):

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from aiohttp import web
 
 from gpuslice.kube.errors import KubeError, Unavailable
+from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import pod_path
 from gpuslice.sandbox.authority import Authority
 from gpuslice.sandbox.processes import LOOPBACK, free_port
@@ -55,6 +56,24 @@ def refusing_bindings(cluster, pod_name, *, dry_runs_too):
     with _webhook(cluster, respond, rules=rules("CREATE", "pods/binding")):
         wait_for(is_called, "the webhook to take effect")
         yield denied
+
+
+@contextmanager
+def refusing_eviction(cluster, pod_name):
+    """Denies the eviction of the pod with this name, in dry runs too."""
+
+    def respond(asked):
+        return {"allowed": asked["name"] != pod_name, "status": {"code": 403, "message": "not this pod"}}
+
+    def is_refused():
+        try:
+            cluster.plane.background.call(request_eviction(cluster.api.kube, "default", pod_name, {"dryRun": ["All"]}))
+        except KubeError as error:
+            return "not this pod" in str(error)
+
+    with _webhook(cluster, respond, rules=rules("CREATE", "pods/eviction")):
+        wait_for(is_refused, "the webhook to take effect")
+        yield
 
 
 @contextmanager

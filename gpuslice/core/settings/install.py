@@ -88,6 +88,8 @@ class Settings(Section):
     gangs_from: tuple[Literal["LeaderWorkerSet", "JobSet"], ...] = ()
     # The bound members of a gang are evicted when the others could not be bound for this long.
     partial_gang_seconds: int = Field(default=30, ge=1, le=3600)
+    # A plan of moves stops when a replacement takes longer than this to be placed, or then to be Ready.
+    move_timeout_seconds: int = Field(default=600, ge=1, le=86_400)
     device_plugin: Literal["gpuslice", Preset] = "gpuslice"
     # With another system's plugin: nodes may also run ours, so a cluster can change over one node at a time.
     moving_to_own_plugin: bool = False

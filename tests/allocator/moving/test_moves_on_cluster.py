@@ -1,0 +1,107 @@
+"""Stored plans, carried out by a real `serve` beside the real kube-scheduler and controllers."""
+
+import pytest
+
+from gpuslice.core import names
+from tests.cluster import gpu_pod, metric, wait_for
+from tests.faults import moves
+from tests.faults.moves import card_of, deploy, emptying, making_room, onto, stored, wait_over, wait_stage
+from tests.faults.webhook import refusing_eviction
+
+CARD_MIB = 16384
+PREFERS_A = {
+    "nodeAffinity": {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {"weight": 100, "preference": {"matchExpressions": [{"key": "likeable", "operator": "Exists"}]}}
+        ]
+    }
+}
+
+
+@pytest.fixture
+def four_cards(use_cluster):
+    cluster = use_cluster(nodes=[f"a=2x{CARD_MIB}", f"b=2x{CARD_MIB}"])
+    yield cluster
+    wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "every booking to be released")
+
+
+def on(node, pods):
+    return [pod for pod in pods if pod["spec"]["nodeName"] == node]
+
+
+def reasons(cluster, pod):
+    return {event["reason"] for event in cluster.events(pod.name)}
+
+
+def test_one_move_lets_a_whole_card_pod_run_and_an_earlier_waiter_does_not_take_its_room(four_cards):
+    cluster = four_cards
+    web = deploy(cluster, "web", 4)
+    assert len(set(map(card_of, web))) == 4
+    for name in ("earlier", "whole"):
+        cluster.create(gpu_pod(name, CARD_MIB))
+        cluster.wait_unschedulable(name)
+    plan = making_room(cluster.pod("whole"), onto(web[0], web[1]))
+    with stored(cluster, plan):
+        ended = wait_over(cluster)
+
+    assert (ended.outcome, ended.reason) == ("done", "")
+    assert card_of(cluster.wait_running("whole")) == card_of(web[0])
+    assert card_of(cluster.pod(ended.moves[0].replacement.name)) == card_of(web[1])
+    assert "nodeName" not in cluster.pod("earlier")["spec"]
+    assert "Moving" in reasons(cluster, plan.moves[0].pod)
+    assert "Moved" in reasons(cluster, ended.moves[0].replacement)
+    cluster.assert_not_overbooked()
+
+
+def test_a_node_is_emptied_within_a_full_quota_and_a_budget_and_then_taken_last(four_cards):
+    cluster = four_cards
+    web = deploy(cluster, "web", 4, kind="StatefulSet")
+    cluster.kubectl("create", "quota", "full", "--hard=limits.nvidia.com/gpumem=16384")
+    moves.limit_disruptions(cluster, "web", 1)
+    kept = on("b", web)[1]
+    with stored(cluster, emptying(*(onto(pod, kept) for pod in on("a", web)))):
+        assert wait_over(cluster).reason == ""
+
+    assert [card_of(pod) for pod in moves.ready(cluster, "web")].count(card_of(kept)) == 3
+    cluster.kubectl("delete", "quota", "full")
+    cluster.kubectl("label", "node", "a", "likeable=yes")
+    cluster.create(gpu_pod("spread", 1024, annotations={names.POLICY: "spread"}))
+    cluster.create(gpu_pod("choosy", 1024, affinity=PREFERS_A))
+    cluster.create(gpu_pod("whole", CARD_MIB))
+    assert [cluster.wait_placed(name).node for name in ("spread", "choosy", "whole")] == ["b", "b", "a"]
+
+
+def test_nobody_is_evicted_unless_everybody_may_be_and_nobody_after_a_withdrawal(four_cards):
+    cluster = four_cards
+    web = deploy(cluster, "web", 4)
+    first, second = (onto(pod, on("b", web)[0]) for pod in on("a", web))
+    with refusing_eviction(cluster, second.pod.name), stored(cluster, emptying(first, second)):
+        assert f"{second.pod} may not be evicted" in wait_over(cluster).reason
+    assert sorted(moves.ready(cluster, "web"), key=card_of) == web
+
+    cluster.plane.nodes.act(start_pods=False)
+    with stored(cluster, emptying(first, second)):
+        wait_stage(cluster, 0, "replaced")
+        assert metric(cluster.sandbox.leader(), "gpuslice_booked_moves") == 1
+        # Four bound pods: the second move's booking is none of them.
+        wait_for(lambda: metric(cluster.sandbox.leader(), "gpuslice_card_pods") == 4, "the first pod to go")
+    wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "the booking to be released")
+    assert "deletionTimestamp" not in cluster.pod(second.pod.name)["metadata"]
+
+
+def test_it_stops_when_a_replacement_is_not_ready_and_one_that_is_kept_off_its_node_goes_elsewhere(use_cluster):
+    cluster = use_cluster({"moveTimeoutSeconds": 3}, [f"a=2x{CARD_MIB}", f"b=1x{CARD_MIB}", f"c=1x{CARD_MIB}"])
+    db = deploy(cluster, "db", 4, kind="StatefulSet")
+    first, second = (onto(pod, on("b", db)[0]) for pod in on("a", db))
+    cluster.plane.nodes.act(start_pods=False, finish_deletions=False)
+    with stored(cluster, emptying(first, second)):
+        wait_stage(cluster, 0, "evicted")
+        cluster.kubectl("cordon", "b")
+        cluster.plane.nodes.act(start_pods=False)
+        ended = wait_over(cluster)
+
+    assert f"{first.pod}, which replaces {first.pod.name}, is not Ready after 3 s" in ended.reason
+    assert [move.stage for move in ended.moves] == ["replaced", "waiting"]
+    assert cluster.wait_placed(first.pod.name).node == "c"
+    assert "MoveStopped" in reasons(cluster, first.pod)
+    assert cluster.pod(second.pod.name)["metadata"]["uid"] == second.pod.uid
