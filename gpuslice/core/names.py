@@ -6,6 +6,7 @@ PREFIX = "gpuslice.io/"
 
 SLOT = PREFIX + "slot"
 TOTAL_MEMORY = PREFIX + "total-memory"
+WHOLE_GPU = "nvidia.com/gpu"
 
 ALLOCATION = PREFIX + "allocation"
 INVENTORY = PREFIX + "inventory"

@@ -24,6 +24,7 @@ from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint, CheckpointError
 from gpuslice.deviceplugin.kubelet.client import Kubelet
 from gpuslice.deviceplugin.kubelet.owners import other_owners
 from gpuslice.deviceplugin.kubelet.slots import slot_count
+from gpuslice.deviceplugin.metrics import REGISTERED
 from gpuslice.deviceplugin.pods import NodePods
 from gpuslice.deviceplugin.publisher import Publisher
 from gpuslice.deviceplugin.service import PluginService
@@ -31,6 +32,7 @@ from gpuslice.deviceplugin.usage.meter import Meter
 from gpuslice.deviceplugin.usage.outside import OutsideUse
 from gpuslice.deviceplugin.usage.reclaimer import Reclaimer
 from gpuslice.deviceplugin.usage.reporter import Reporter
+from gpuslice.deviceplugin.whole_gpus import WholeGpuListing
 from gpuslice.kube.client import Kube
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,10 @@ class Plugin:
             delivery=self._delivery,
             enforcer=self._enforcer,
         )
-        self._service = PluginService(kubelet, gate, self._publish, self._reporter.refused)
+        self._service = PluginService(kubelet, gate, self._on_registration, self._reporter.refused)
+        self._whole_gpus = WholeGpuListing(
+            kubelet, self._pods, self._on_registration, self._reporter.refused, wanted=settings.lists_whole_gpus
+        )
         self._inventory = Inventory(())
         self._surveyed = asyncio.Event()
         self._nvml_version = ""
@@ -83,7 +88,7 @@ class Plugin:
     def why_unready(self) -> str | None:
         if self._stopping:
             return "draining"
-        if not self._service.registered:
+        if not self._registered:
             return "not registered with kubelet"
         self._announced = self._announced or self._publisher.up_to_date
         return None if self._announced else "the node's inventory is not written yet"
@@ -94,10 +99,12 @@ class Plugin:
     async def run(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set and the node has drained. Sets `stop` itself if the driver changes."""
         # Registration waits for neither NVML nor the API server: after a reboot, kubelet would not.
-        self._service.offer_at_least(slot_count(0, 0, self._checkpoint()[0]))
+        checkpoint, _ = self._checkpoint()
+        self._service.offer_at_least(slots := slot_count(0, 0, checkpoint))
+        self._whole_gpus.review(checkpoint, (), slots, has_cards=False)
         reflectors = (self._pods.reflector, self._publisher.reflector)
         parts = (self._service, *reflectors, self._publisher, self._reporter, self._slices, self._enforcer)
-        jobs = [part.run() for part in (*parts, self._reclaimer)]
+        jobs = [part.run() for part in (*parts, self._reclaimer, self._whole_gpus)]
         tasks = [asyncio.create_task(job) for job in (*jobs, self._watch(stop), self._drain(stop))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -162,7 +169,7 @@ class Plugin:
         # The survey came after the node's files were read, and may have found new instances.
         setup = replace(setup, instance_ids=self._tracker.instance_ids)
         checkpoint, problem = self._checkpoint()
-        self._service.offer_at_least(slot_count(len(uuids), self._settings.max_pods_per_gpu, checkpoint))
+        self._service.offer_at_least(slots := slot_count(len(uuids), self._settings.max_pods_per_gpu, checkpoint))
         if problem:
             # Allocate would refuse every pod.
             return self._tracker.inventory(dict.fromkeys(uuids, problem))
@@ -171,12 +178,14 @@ class Plugin:
         finished = (
             {entry.pod_uid for entry in checkpoint.entries} - live if self._pods.reflector.synced.is_set() else ()
         )
-        owners = {**self._slices.owners, **other_owners(uuids, checkpoint, finished, self._settings)}
+        theirs = self._whole_gpus.without_ours(checkpoint)
+        owners = {**self._slices.owners, **other_owners(uuids, theirs, finished, self._settings)}
         obstacles = {
             card.uuid: why_no_card(setup, self._settings, card.uuid, minors.get(card.uuid))
             for card in self._tracker.inventory(owners).cards
         }
         inventory = self._tracker.inventory({**obstacles, **owners})
+        self._whole_gpus.review(checkpoint, finished, slots, has_cards=bool(inventory.cards) and self._slices.settled)
         warnings = inventory.warnings
         if survey.problem and setup.driver_problem and self._settings.plugin.pass_cards_by != "envvar":
             warnings = (setup.driver_problem,)
@@ -191,11 +200,19 @@ class Plugin:
         except CheckpointError as error:
             return Checkpoint(), str(error)
 
+    @property
+    def _registered(self) -> bool:
+        return self._service.registered and not self._whole_gpus.pending
+
+    def _on_registration(self) -> None:
+        REGISTERED.set(self._registered)
+        self._publish()
+
     def _publish(self) -> None:
         if self._surveyed.is_set() or self._stopping:
             inventory = replace(
                 self._inventory,
-                draining=self._stopping or not self._service.registered or self._inventory.draining,
+                draining=self._stopping or not self._registered or self._inventory.draining,
                 settings_digest=self._settings.digest,
             )
             self._publisher.publish(inventory)

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import grpc
 
 from gpuslice.core.errors import GpusliceError
+from gpuslice.core.names import SLOT
 from gpuslice.deviceplugin import metrics
-from gpuslice.deviceplugin.allocate.handler import AllocateHandler, UnknownSlot
+from gpuslice.deviceplugin.allocate.handler import UnknownSlot
 from gpuslice.deviceplugin.allocate.verify import Refusal
 from gpuslice.deviceplugin.kubelet.client import Kubelet, KubeletError
+from gpuslice.deviceplugin.kubelet.listing import ID_PREFIX
 from gpuslice.deviceplugin.kubelet.slots import preferred_slots
 from gpuslice.deviceplugin.pods import Pod
 from gpuslice.deviceplugin.proto import deviceplugin_pb2 as wire
@@ -28,14 +30,25 @@ _LOOK_FOR_KUBELET_SECONDS = 0.01
 _CONNECT_SECONDS = 15.0
 
 
+class Gate(Protocol):
+    async def allocate(self) -> wire.ContainerEdits: ...
+
+    async def before_start(self, slots: Collection[str]) -> None: ...
+
+
 class PluginService:
+    """Serves one resource."""
+
     def __init__(
         self,
         kubelet: Kubelet,
-        gate: AllocateHandler,
+        gate: Gate,
         on_registration: Callable[[], None],
         on_refusal: Callable[[Pod, str], None],
+        resource: str = SLOT,
     ) -> None:
+        self._resource = resource
+        self._socket_prefix, self._id_prefix = ("gpuslice-", "") if resource == SLOT else ("gpuslice_", ID_PREFIX)
         self._kubelet = kubelet
         self._gate = gate
         self._on_registration = on_registration
@@ -55,7 +68,7 @@ class PluginService:
             self._send_slots.set()
 
     async def run(self) -> None:
-        for left_by_a_crash in self._kubelet.plugin_directory.glob("gpuslice-*.sock"):
+        for left_by_a_crash in self._kubelet.plugin_directory.glob(f"{self._socket_prefix}*.sock"):
             left_by_a_crash.unlink(missing_ok=True)
         while True:
             if not await self._kubelet.takes_registrations():
@@ -71,7 +84,7 @@ class PluginService:
     async def _serve_one_kubelet(self) -> None:
         """Registers on a new socket, as a starting kubelet deletes the old ones, and serves until it disconnects."""
         # A unique name, because gRPC may unlink a closed server's socket much later.
-        socket = self._kubelet.plugin_directory / f"gpuslice-{secrets.token_hex(4)}.sock"
+        socket = self._kubelet.plugin_directory / f"{self._socket_prefix}{secrets.token_hex(4)}.sock"
         server = grpc.aio.server(handlers=[self._handlers()])
         try:
             server.add_insecure_port(f"unix://{socket}")
@@ -80,9 +93,9 @@ class PluginService:
         self._disconnected.clear()
         await server.start()
         try:
-            await self._kubelet.register(socket.name, _OPTIONS)
+            await self._kubelet.register(socket.name, _OPTIONS, self._resource)
             await asyncio.wait_for(self._connected.wait(), _CONNECT_SECONDS)
-            log.info("registered with kubelet")
+            log.info("registered with kubelet", extra={"resource": self._resource})
             await self._disconnected.wait()
             log.warning("kubelet closed its connection")
         finally:
@@ -110,7 +123,7 @@ class PluginService:
         try:
             while True:
                 self._send_slots.clear()
-                devices = (wire.Device(id=str(slot), health="Healthy") for slot in range(self._slots))
+                devices = (wire.Device(id=f"{self._id_prefix}{slot}", health="Healthy") for slot in range(self._slots))
                 await context.write(wire.DeviceList(devices=devices))
                 self._set_registered(True)
                 await self._send_slots.wait()
@@ -120,7 +133,6 @@ class PluginService:
 
     def _set_registered(self, registered: bool) -> None:
         (self._connected.set if registered else self._connected.clear)()
-        metrics.REGISTERED.set(registered)
         self._on_registration()
 
     async def _prefer(self, request: wire.PreferenceRequest, context: Context) -> wire.PreferenceReply:

@@ -33,12 +33,18 @@ from tests.deviceplugin.real_node import (
 pytestmark = pytest.mark.kubelet
 
 PLUGIN_DIRECTORY = "/var/lib/kubelet/device-plugins"
+OTHER_SCHEDULER = "other"
 TWO_CARDS = {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 300}
 
 
 @pytest.fixture(scope="module")
 def shared_node(open_cluster):
-    with open_cluster({"plugin": PLUGIN}, NODES, kubelet=True, audit=True) as cluster:
+    with open_cluster(
+        {"plugin": PLUGIN, "wholeGpuPods": "claim", "ignoredSchedulers": [OTHER_SCHEDULER]},
+        NODES,
+        kubelet=True,
+        audit=True,
+    ) as cluster:
         node = RealNode(cluster)
         if cluster.plane.binaries.minor < 31:
             # What the manual tells operators to do for GPU init containers on these kubelets.
@@ -141,6 +147,20 @@ def test_a_false_record_fails_its_own_pod_with_the_reason(node):
         assert reason in node.wait_event(name, "GpuRefused")
     node.assert_each_container_got_its_record("exact-fit")
     assert node.metric("gpuslice_plugin_calls_total", call="allocate", outcome="refused") >= len(cases)
+
+
+def test_whole_gpus_are_listed_for_autoscalers_and_a_pod_that_missed_the_webhook_is_refused(node):
+    listed = wait_for(lambda: node.get()["status"]["allocatable"].get(names.WHOLE_GPU), "kubelet to list whole GPUs")
+    assert int(listed) == node.slots()
+    node.cluster.create(printing_pod("whole", {names.WHOLE_GPU: 1}))
+    (grant,) = node.assert_each_container_got_its_record("whole").containers["main"]
+    assert grant.memory_mib == CARD_MIB
+
+    node.cluster.create(printing_pod("bare", {names.WHOLE_GPU: 1}, schedulerName=OTHER_SCHEDULER))
+    node.bind("bare", None)
+    node.cluster.wait_pod("bare", lambda pod: pod["status"]["phase"] == "Failed", "be refused")
+    failed = node.cluster.pod("bare")
+    assert "default/bare: it asks for nvidia.com/gpu and gpuslice did not place it" in failed["status"]["message"]
 
 
 def test_a_container_does_not_start_with_other_cards_than_its_record_names(node):
@@ -330,7 +350,7 @@ def test_a_stopping_plugin_closes_the_node_first_and_still_serves_a_pod_on_its_w
 
 
 def test_pods_keep_and_get_their_cards_across_restarts_of_the_plugin_and_of_kubelet(node):
-    node.cluster.create(printing_pod("before", 500))
+    node.cluster.create(printing_pod("before", TWO_CARDS))
     node.assert_each_container_got_its_record("before")
     first_run = node.container_id("before")
 
@@ -339,6 +359,7 @@ def test_pods_keep_and_get_their_cards_across_restarts_of_the_plugin_and_of_kube
     node.inside.restart_kubelet()
     wait_for(lambda: node.metric("gpuslice_plugin_registered"), "the plugin to register again")
     node.wait_open()
+    assert not node.inventory().skipped
     node.cluster.create_all([complex_pod(node, "after"), *(printing_pod(f"after-{n}", 600 + n) for n in range(3))])
     assert node.container_id("before") == first_run
 
@@ -396,6 +417,7 @@ def test_a_card_that_another_plugin_advertises_is_left_to_it(node):
     other.kill()
     other = node.inside.spawn("other-plugin", [sys.executable, script, "nvidia.com/gpu", "GPU-00000000-elsewhere"])
     node.wait_inventory(lambda inventory: other.is_alive() and len(inventory.cards) == 4, "offer that card again")
+    assert read_checkpoint(node.inside.path(PLUGIN_DIRECTORY)).registered[names.WHOLE_GPU] == ["GPU-00000000-elsewhere"]
 
 
 def test_forty_pods_created_at_once_each_get_their_own_card_and_memory(node):

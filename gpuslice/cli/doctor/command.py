@@ -8,6 +8,7 @@ from typing import TypeAlias
 import typer
 
 from gpuslice.cli.doctor.admission import check_admission
+from gpuslice.cli.doctor.autoscaler import check_autoscaler
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.device_classes import check_device_classes
 from gpuslice.cli.doctor.diagnosis import Diagnosis
@@ -43,7 +44,7 @@ _CHECKS: dict[str, list[Callable[[ClusterState], AsyncIterator[Diagnosis]]]] = {
     "device plugin": [check_plugin, check_idle_labels, check_usage],
     "nodes and cards": [check_unreadable, check_nodes, check_lost_cards, check_enforcement],
     "quotas": [check_quotas],
-    "other systems": [check_old_systems, check_kueue],
+    "other systems": [check_old_systems, check_kueue, check_autoscaler],
 }
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red", "skipped": "yellow"}
 _FOR_TENANTS = (

@@ -65,6 +65,8 @@ def _other_plugins(node: NodeInfo, offer: Offer, settings: Settings) -> Iterator
     # A plugin registers names of the dialect in which its trigger is written, and no others.
     dialects = (*settings.served_dialects, *presets().values())
     its_own = {name for d in dialects if offer.trigger in d.resources.values() for name in d.resources.values()}
+    if settings.lists_whole_gpus:
+        its_own.add(names.WHOLE_GPU)
     known = {*settings.resources, *gpu_plugin_resources()}
     foreign = {name: amount for name, amount in node.resources.items() if name in known - its_own}
     live = sorted(name for name, amount in foreign.items() if amount > 0)

@@ -182,6 +182,12 @@ class Settings(Section):
         return self.device_plugin == "gpuslice" or self.moving_to_own_plugin
 
     @property
+    def lists_whole_gpus(self) -> bool:
+        """Whether our device plugin registers nvidia.com/gpu. That is safe only if every pod that names it is ours."""
+        is_served = self.whole_gpu_pods == "claim" and names.WHOLE_GPU in self.resources
+        return is_served and self.device_plugin == "gpuslice" and self.plugin.list_whole_gpus
+
+    @property
     def offers_mig(self) -> bool:
         return self.plugin.mig and self.uses_own_plugin
 

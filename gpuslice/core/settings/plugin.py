@@ -71,6 +71,8 @@ class PluginSettings(Section):
     limits_dir: str = "/var/lib/gpuslice"
     # With `memory`, also sets the driver's own limit on nodes that have it.
     driver_limit: bool = True
+    # Under `wholeGpuPods: claim`, also registers nvidia.com/gpu with kubelet.
+    list_whole_gpus: bool = True
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

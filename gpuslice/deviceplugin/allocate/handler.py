@@ -79,12 +79,7 @@ class AllocateHandler:
 
     async def before_start(self, slots: Collection[str]) -> None:
         """Checks that the container holding `slots` gets its recorded cards. kubelet retries after a refusal."""
-        # A pod's init containers pass their slots on to later containers, so there can be several.
-        entries = [entry for entry in self._kubelet.checkpoint().ours if not set(entry.device_ids).isdisjoint(slots)]
-        if not entries:
-            raise UnknownSlot(
-                "kubelet's device checkpoint does not say which container is starting; kubelet will retry"
-            )
+        entries = entries_holding(slots, self._kubelet.checkpoint().ours)
         inventory = await self._inventory()
         present = {card.uuid for card in inventory.cards} | {card.uuid for card in inventory.skipped}
         for pod, entry in await self._with_pods(entries):
@@ -147,6 +142,13 @@ class AllocateHandler:
             return list((await self._pods.list_now()).values()), ""
         except KubeError as error:
             return list(self._pods.watched.values()), str(error)
+
+
+def entries_holding(device_ids: Collection[str], entries: list[Entry]) -> list[Entry]:
+    """There can be several, since a pod's init containers pass their devices on to later containers."""
+    if found := [entry for entry in entries if not set(entry.device_ids).isdisjoint(device_ids)]:
+        return found
+    raise UnknownSlot("kubelet's device checkpoint does not say which container is starting; kubelet will retry")
 
 
 def _is_for(edits: ContainerEdits, entry: Entry, pod: Pod | None) -> bool:

@@ -35,7 +35,10 @@ class Checkpoint:
 
     @property
     def ours(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.resource == names.SLOT]
+        return self.of(names.SLOT)
+
+    def of(self, resource: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.resource == resource]
 
 
 def read_checkpoint(directory: Path) -> Checkpoint:

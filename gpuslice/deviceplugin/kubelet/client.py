@@ -42,9 +42,9 @@ class Kubelet:
         writer.close()
         return True
 
-    async def register(self, endpoint: str, options: deviceplugin_pb2.Options) -> None:
+    async def register(self, endpoint: str, options: deviceplugin_pb2.Options, resource: str = names.SLOT) -> None:
         request = deviceplugin_pb2.RegisterRequest(
-            version="v1beta1", endpoint=endpoint, resource_name=names.SLOT, options=options
+            version="v1beta1", endpoint=endpoint, resource_name=resource, options=options
         )
         await _call(self._registration_socket, "/v1beta1.Registration/Register", request.SerializeToString())
 

@@ -7,6 +7,7 @@ from gpuslice.core import names
 from gpuslice.core.settings.dialects import presets
 from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
+from gpuslice.deviceplugin.kubelet.listing import are_ours
 
 _CARD_OR_MIG_ID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}-")
 _MIG_RESOURCES = "nvidia.com/mig-"
@@ -38,7 +39,7 @@ def other_owners(
 
 
 def _cards_meant(resource: str, ids: Sequence[str], uuids: Sequence[str], settings: Settings) -> Sequence[str]:
-    if resource == names.SLOT:
+    if resource == names.SLOT or are_ours(ids):
         return ()
     all_ids = " ".join(ids)
     named = [uuid for uuid in uuids if uuid in all_ids]

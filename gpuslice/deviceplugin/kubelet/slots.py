@@ -1,6 +1,8 @@
 """Counts and picks slots, the devices advertised to kubelet. A slot is no card: it makes kubelet call the plugin."""
 
+from gpuslice.core.names import SLOT
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
+from gpuslice.deviceplugin.kubelet.listing import are_ours
 
 _FEWEST = 256
 # A pod takes a slot for each GPU container, and keeps them a moment longer than the allocator keeps its share.
@@ -15,6 +17,7 @@ def slot_count(cards: int, max_pods_per_gpu: int, checkpoint: Checkpoint) -> int
 
 def preferred_slots(available: list[str], must_include: list[str], size: int, checkpoint: Checkpoint) -> list[str]:
     """Picks slots that the checkpoint shows free: a PodResources call during Allocate can make kubelet offer others."""
-    avoided = {slot for entry in checkpoint.ours for slot in entry.device_ids}.union(must_include)
+    ours = (entry for entry in checkpoint.entries if entry.resource == SLOT or are_ours(entry.device_ids))
+    avoided = {slot for entry in ours for slot in entry.device_ids}.union(must_include)
     free = sorted((slot for slot in available if slot not in avoided), key=lambda slot: (len(slot), slot))
     return [*must_include, *free][:size]

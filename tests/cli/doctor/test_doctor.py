@@ -406,6 +406,11 @@ def test_stale_capacity_and_the_fix_that_it_names(changes):
     findings(changes)
 
 
+def test_a_node_that_cluster_autoscaler_counts_as_unready(changes):
+    changes.add_nodes(gpu_node("cloud", labels={"k8s.amazonaws.com/accelerator": "nvidia-t4"}))
+    assert finding(changes, "autoscaler-unready", "set wholeGpuPods: claim")["nodes"] == ["cloud"]
+
+
 def test_a_container_runtime_that_would_hand_out_no_card(changes, tmp_path):
     (tmp_path / "etc/containerd").mkdir(parents=True)
     (tmp_path / "etc/containerd/config.toml").write_text("version = 2\n")

@@ -1,0 +1,46 @@
+from dataclasses import replace
+
+import pytest
+
+from allocator.backends.native import NativeBackend
+from allocator.state.info import node_info
+from gpuslice.cli.doctor.autoscaler import unready_to_autoscaler
+from gpuslice.core.settings.install import Settings, settings_from
+from gpuslice.sandbox.nodes import Node, parse_node
+
+ON_GKE = {"cloud.google.com/gke-accelerator": "nvidia-l4"}
+
+
+def found(nodes, settings=None):
+    infos = [node_info(node.manifest(), NativeBackend()) for node in nodes]
+    return list(unready_to_autoscaler(infos, settings or Settings()))
+
+
+def gpu_node(name, **fields):
+    return replace(parse_node(f"{name}=1x16384"), **{"labels": ON_GKE, **fields})
+
+
+def test_a_node_that_lists_the_name_lacks_the_label_or_has_no_plugin_is_not_reported():
+    listing = gpu_node("a", capacity={"nvidia.com/gpu": "256"})
+    assert found([listing, gpu_node("b", labels={}), gpu_node("c", slots=0), Node("d", labels=ON_GKE)]) == []
+
+
+@pytest.mark.parametrize(("unready", "others", "verdict"), [(3, 0, "not yet"), (4, 4, "past"), (4, 5, "not yet")])
+def test_it_says_whether_the_autoscaler_has_stopped(unready, others, verdict):
+    (diagnosis,) = found([*(gpu_node(f"g{n}") for n in range(unready)), *(Node(f"c{n}") for n in range(others))])
+    assert f"{unready} of {unready + others} is {verdict} that" in diagnosis.problem
+    assert len(diagnosis.nodes) == unready
+
+
+@pytest.mark.parametrize(
+    ("settings", "saying"),
+    [
+        ({}, "list it, set wholeGpuPods: claim."),
+        ({"dialects": ["aliyun"]}, "list it, add hami to dialects and set wholeGpuPods: claim."),
+        ({"wholeGpuPods": "claim", "plugin": {"listWholeGpus": False}}, "list it, remove plugin.listWholeGpus."),
+        ({"wholeGpuPods": "claim"}, "Read the device plugin's log"),
+    ],
+)
+def test_the_fix_names_what_these_settings_lack(settings, saying):
+    (diagnosis,) = found([gpu_node("a")], settings_from(settings))
+    assert saying in diagnosis.fix
