@@ -77,7 +77,7 @@ class Plugin:
         )
         self._service = PluginService(kubelet, gate, self._on_registration, self._reporter.refused)
         self._whole_gpus = WholeGpuListing(
-            kubelet, self._pods, self._on_registration, self._reporter.refused, wanted=settings.lists_whole_gpus
+            kubelet, gate, self._on_registration, self._reporter.refused, wanted=settings.lists_whole_gpus
         )
         self._inventory = Inventory(())
         self._surveyed = asyncio.Event()

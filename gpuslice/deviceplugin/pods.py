@@ -10,7 +10,7 @@ from gpuslice.core.errors import GpusliceError
 from gpuslice.core.gang import Gang, membership_of
 from gpuslice.core.objects import Object
 from gpuslice.core.pods import containers_of, controller_of, is_finished, is_unbacked_mirror
-from gpuslice.core.rawjson import mapping, sequence
+from gpuslice.core.rawjson import Json, mapping, sequence
 from gpuslice.core.settings.install import Settings
 from gpuslice.deviceplugin.metrics import UNREADABLE
 from gpuslice.kube.client import Kube
@@ -54,6 +54,8 @@ class Pod:
     # Such as `StatefulSet notebook`, if it has one.
     controller: str = ""
     gang: Gang | None = None
+    # Those that ask for nvidia.com/gpu, in the same order.
+    whole_gpu_containers: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, pod: Object, settings: Settings = _DEFAULT_SETTINGS) -> "Pod":
@@ -75,7 +77,8 @@ class Pod:
             metadata["uid"],
             metadata["namespace"],
             metadata["name"],
-            tuple(c.name for c in containers_of(spec) if str(c.limits.get(names.SLOT, "0")) != "0"),
+            _asking_for(names.SLOT, spec),
+            whole_gpu_containers=_asking_for(names.WHOLE_GPU, spec),
             started=bool(status.get("startTime")),
             finished=is_finished(pod),
             terminating="deletionTimestamp" in metadata,
@@ -150,6 +153,10 @@ class NodePods:
             self._departed[pod.key] = uid
             if len(self._departed) > _REMEMBERED_NAMES:
                 del self._departed[next(iter(self._departed))]
+
+
+def _asking_for(resource: str, spec: Json) -> tuple[str, ...]:
+    return tuple(c.name for c in containers_of(spec) if str(c.limits.get(resource, "0")) != "0")
 
 
 def _controller(pod: Object) -> str:

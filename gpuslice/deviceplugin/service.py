@@ -3,16 +3,16 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import grpc
 
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.names import SLOT
 from gpuslice.deviceplugin import metrics
-from gpuslice.deviceplugin.allocate.handler import UnknownSlot
+from gpuslice.deviceplugin.allocate.handler import AllocateHandler, UnknownSlot
 from gpuslice.deviceplugin.allocate.verify import Refusal
 from gpuslice.deviceplugin.kubelet.client import Kubelet, KubeletError
 from gpuslice.deviceplugin.kubelet.listing import ID_PREFIX
@@ -24,31 +24,28 @@ log = logging.getLogger(__name__)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_OPTIONS = wire.Options(pre_start_required=True, get_preferred_allocation_available=True)
 # A kubelet that starts admits its pods again within moments, and fails those whose plugin it has not heard from.
 _LOOK_FOR_KUBELET_SECONDS = 0.01
 _CONNECT_SECONDS = 15.0
 
 
-class Gate(Protocol):
-    async def allocate(self) -> wire.ContainerEdits: ...
-
-    async def before_start(self, slots: Collection[str]) -> None: ...
-
-
 class PluginService:
-    """Serves one resource."""
+    """Serves one resource: the slots, or nvidia.com/gpu."""
 
     def __init__(
         self,
         kubelet: Kubelet,
-        gate: Gate,
+        gate: AllocateHandler,
         on_registration: Callable[[], None],
         on_refusal: Callable[[Pod, str], None],
         resource: str = SLOT,
     ) -> None:
         self._resource = resource
-        self._socket_prefix, self._id_prefix = ("gpuslice-", "") if resource == SLOT else ("gpuslice_", ID_PREFIX)
+        is_slot = resource == SLOT
+        self._socket_prefix, self._id_prefix = ("gpuslice-", "") if is_slot else ("gpuslice_", ID_PREFIX)
+        self._edits = gate.allocate if is_slot else gate.allocate_whole_gpu
+        # With a check before each start, kubelet could not restart a container from before the name was listed.
+        self._offered = wire.Options(pre_start_required=is_slot, get_preferred_allocation_available=True)
         self._kubelet = kubelet
         self._gate = gate
         self._on_registration = on_registration
@@ -93,7 +90,7 @@ class PluginService:
         self._disconnected.clear()
         await server.start()
         try:
-            await self._kubelet.register(socket.name, _OPTIONS, self._resource)
+            await self._kubelet.register(socket.name, self._offered, self._resource)
             await asyncio.wait_for(self._connected.wait(), _CONNECT_SECONDS)
             log.info("registered with kubelet", extra={"resource": self._resource})
             await self._disconnected.wait()
@@ -116,7 +113,7 @@ class PluginService:
         return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
 
     async def _options(self, request: wire.Empty, context: Context) -> wire.Options:
-        return _OPTIONS
+        return self._offered
 
     async def _list_and_watch(self, request: wire.Empty, context: Context) -> None:
         """Streams the slots to kubelet, always as healthy. The allocator reads a card's health from the inventory."""
@@ -148,7 +145,7 @@ class PluginService:
         async with self._answering("allocate", context):
             if len(request.containers) != 1:
                 raise Refusal(f"kubelet asked for {len(request.containers)} containers in one call; upgrade gpuslice")
-            return wire.AllocateReply(containers=[await self._gate.allocate()])
+            return wire.AllocateReply(containers=[await self._edits()])
 
     async def _before_start(self, request: wire.DeviceIds, context: Context) -> wire.Empty:
         async with self._answering("prestart", context):

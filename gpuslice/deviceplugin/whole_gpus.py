@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpuslice.core.names import WHOLE_GPU
-from gpuslice.deviceplugin.allocate.whole_gpus import WholeGpuHandler
+from gpuslice.deviceplugin.allocate.handler import AllocateHandler
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
 from gpuslice.deviceplugin.kubelet.client import Kubelet
 from gpuslice.deviceplugin.kubelet.listing import Lister, lister
-from gpuslice.deviceplugin.pods import NodePods, Pod
+from gpuslice.deviceplugin.pods import Pod
 from gpuslice.deviceplugin.service import PluginService
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class WholeGpuListing:
     def __init__(
         self,
         kubelet: Kubelet,
-        pods: NodePods,
+        gate: AllocateHandler,
         on_registration: Callable[[], None],
         on_refusal: Callable[[Pod, str], None],
         *,
@@ -31,7 +31,7 @@ class WholeGpuListing:
     ) -> None:
         self._wanted = wanted
         self._on_registration = on_registration
-        self._service = PluginService(kubelet, WholeGpuHandler(kubelet, pods), self._registered, on_refusal, WHOLE_GPU)
+        self._service = PluginService(kubelet, gate, self._registered, on_refusal, WHOLE_GPU)
         # Exists while the name is ours. A folder, because a starting kubelet may delete every file there.
         self._mark = kubelet.plugin_directory / "listed-by-gpuslice"
         self._lists = False

@@ -406,6 +406,32 @@ def test_a_container_restarts_while_the_api_server_is_down_and_the_plugin_has_re
     node.wait_open()
 
 
+@pytest.mark.slow
+def test_a_pod_from_before_whole_gpus_were_listed_outlasts_restarts_of_its_container_and_of_kubelet(open_cluster):
+    claiming = {"plugin": PLUGIN, "wholeGpuPods": "claim"}
+    with open_cluster({**claiming, "plugin": {**PLUGIN, "listWholeGpus": False}}, NODES, kubelet=True) as cluster:
+        node = RealNode(cluster)
+        for name in ("restarted", "untouched"):
+            cluster.create(printing_pod(name, TWO_CARDS))
+            node.assert_each_container_got_its_record(name)
+        first_run, untouched = node.container_id("restarted"), node.container_id("untouched")
+        node.inside.start_plugin(cluster.plane.workspace.write("listing.yaml", json.dumps(claiming)))
+        wait_for(lambda: node.get()["status"]["allocatable"].get(names.WHOLE_GPU), "kubelet to list whole GPUs")
+
+        node.ctr("tasks", "kill", "--signal=SIGKILL", first_run)
+        logs = node.inside.path("/var/log/pods")
+        wait_for(lambda: any(run.read_text() for run in logs.glob("default_restarted_*/main/1.log")), "a second run")
+        node.assert_each_container_got_its_record("restarted")
+
+        node.inside.restart_kubelet()
+        node.wait_open()
+        cluster.create(printing_pod("after", TWO_CARDS))
+        node.assert_each_container_got_its_record("after")
+        assert node.container_id("untouched") == untouched
+        assert {pod["status"]["phase"] for pod in cluster.pods()} <= {"Running", "Pending"}
+        node.as_allocator.close()
+
+
 def test_a_card_that_another_plugin_advertises_is_left_to_it(node):
     script = Path(__file__).with_name("other_plugin.py")
     other = node.inside.spawn("other-plugin", [sys.executable, script, "nvidia.com/gpu", node.uuids[1]])

@@ -59,7 +59,7 @@ class AllocateHandler:
 
     async def allocate(self) -> ContainerEdits:
         inventory = await self._inventory()
-        (pod, container), admitted = await self._identify()
+        (pod, container), admitted = await self._identify(pod_lookup.candidates)
         grants = verify.recorded_grants(pod, container)
         verify.check_room(pod, admitted, inventory)
         log.info(
@@ -77,9 +77,25 @@ class AllocateHandler:
         edits.annotations[_MADE_FOR] = f"{pod.uid}/{container}"
         return edits
 
+    async def allocate_whole_gpu(self) -> ContainerEdits:
+        """Answers for nvidia.com/gpu, which gives nothing. A container gets its cards for its slot, so it needs one."""
+        (pod, container), _ = await self._identify(pod_lookup.whole_gpu_candidates)
+        if container not in pod.gpu_containers:
+            raise Refusal(
+                f"it asks for {names.WHOLE_GPU} and gpuslice did not place it, so no card is set aside for it; "
+                f"remove spec.schedulerName, check `gpuslice doctor`, then {CREATE_AGAIN}",
+                pod,
+            )
+        return ContainerEdits()
+
     async def before_start(self, slots: Collection[str]) -> None:
         """Checks that the container holding `slots` gets its recorded cards. kubelet retries after a refusal."""
-        entries = entries_holding(slots, self._kubelet.checkpoint().ours)
+        # A pod's init containers pass their slots on to later containers, so there can be several.
+        entries = [entry for entry in self._kubelet.checkpoint().ours if not set(entry.device_ids).isdisjoint(slots)]
+        if not entries:
+            raise UnknownSlot(
+                "kubelet's device checkpoint does not say which container is starting; kubelet will retry"
+            )
         inventory = await self._inventory()
         present = {card.uuid for card in inventory.cards} | {card.uuid for card in inventory.skipped}
         for pod, entry in await self._with_pods(entries):
@@ -108,7 +124,7 @@ class AllocateHandler:
             raise Refusal("the pod has been deleted")
         return [(pods[entry.pod_uid], entry) for entry in entries if entry.pod_uid in pods]
 
-    async def _identify(self) -> tuple[PendingContainer, list[Pod]]:
+    async def _identify(self, candidates: pod_lookup.Lookup) -> tuple[PendingContainer, list[Pod]]:
         """Returns the container that kubelet is admitting, and the pods that already have slots."""
         deadline = time.monotonic() + self._patience_seconds
         pause = 0.02
@@ -121,7 +137,7 @@ class AllocateHandler:
                 problem = str(error)
             else:
                 pods, outage = await self._current_pods()
-                found = pod_lookup.candidates(pods, listed, checkpoint)
+                found = candidates(pods, listed, checkpoint)
                 if overdue and len(found) > 1:
                     # Rejected pods show as Failed by now. kubelet may be listing an earlier pod of the same name.
                     found = [c for c in found if not self._pods.has_a_predecessor(c.pod)] or found
@@ -142,13 +158,6 @@ class AllocateHandler:
             return list((await self._pods.list_now()).values()), ""
         except KubeError as error:
             return list(self._pods.watched.values()), str(error)
-
-
-def entries_holding(device_ids: Collection[str], entries: list[Entry]) -> list[Entry]:
-    """There can be several, since a pod's init containers pass their devices on to later containers."""
-    if found := [entry for entry in entries if not set(entry.device_ids).isdisjoint(device_ids)]:
-        return found
-    raise UnknownSlot("kubelet's device checkpoint does not say which container is starting; kubelet will retry")
 
 
 def _is_for(edits: ContainerEdits, entry: Entry, pod: Pod | None) -> bool:

@@ -6,9 +6,10 @@ the one that is listed and still has a container without a slot, and the contain
 no state of its own for this, so it can restart between any two calls.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from gpuslice.core.names import WHOLE_GPU
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint
 from gpuslice.deviceplugin.pods import Pod
 
@@ -19,6 +20,9 @@ Listed: TypeAlias = Mapping[tuple[str, str], Collection[str]]
 class PendingContainer(NamedTuple):
     pod: Pod
     container: str
+
+
+Lookup: TypeAlias = Callable[[Collection[Pod], Listed, Checkpoint], list[PendingContainer]]
 
 
 def containers_with_slots(pods: Iterable[Pod], listed: Listed, checkpoint: Checkpoint) -> dict[str, set[str]]:
@@ -35,11 +39,22 @@ def containers_with_slots(pods: Iterable[Pod], listed: Listed, checkpoint: Check
 def candidates(pods: Collection[Pod], listed: Listed, checkpoint: Checkpoint) -> list[PendingContainer]:
     """Returns the containers that kubelet may be admitting. There are several only while pod statuses lag behind it."""
     served = containers_with_slots(pods, listed, checkpoint)
+    return _pending(pods, listed, lambda pod: [name for name in pod.gpu_containers if name not in served[pod.uid]])
+
+
+def whole_gpu_candidates(pods: Collection[Pod], listed: Listed, checkpoint: Checkpoint) -> list[PendingContainer]:
+    """`candidates` for nvidia.com/gpu. One stands for all that have a slot, and one for all that have none."""
+    served = {(entry.pod_uid, entry.container) for entry in checkpoint.of(WHOLE_GPU)}
+    found = _pending(pods, listed, lambda pod: [c for c in pod.whole_gpu_containers if (pod.uid, c) not in served])
+    return list({each.container in each.pod.gpu_containers: each for each in found}.values())
+
+
+def _pending(pods: Iterable[Pod], listed: Listed, unserved_of: Callable[[Pod], list[str]]) -> list[PendingContainer]:
     waiting = [
         PendingContainer(pod, unserved[0])
         for pod in pods
         if pod.key in listed and not pod.finished
-        if (unserved := [name for name in pod.gpu_containers if name not in served[pod.uid]])
+        if (unserved := unserved_of(pod))
     ]
-    # A pod that has started is admitted again only by a kubelet that lost its checkpoint.
+    # A pod that has started is admitted again only for what kubelet has no record of.
     return [candidate for candidate in waiting if not candidate.pod.started] or waiting

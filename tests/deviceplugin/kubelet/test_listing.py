@@ -1,20 +1,18 @@
 """Who lists nvidia.com/gpu, and which pods are refused for it."""
 
-import asyncio
 from dataclasses import replace
 
 import pytest
 
-from gpuslice.core.names import SLOT, WHOLE_GPU
+from gpuslice.core.names import WHOLE_GPU
 from gpuslice.core.settings.install import Settings, settings_from
-from gpuslice.deviceplugin.allocate.handler import UnknownSlot
-from gpuslice.deviceplugin.allocate.verify import Refusal
-from gpuslice.deviceplugin.allocate.whole_gpus import WholeGpuHandler, caller_without_slot
+from gpuslice.deviceplugin.allocate.handler import AllocateHandler
 from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint, Entry
 from gpuslice.deviceplugin.kubelet.client import Kubelet
 from gpuslice.deviceplugin.kubelet.owners import other_owners
+from gpuslice.deviceplugin.kubelet.pod_lookup import whole_gpu_candidates
 from gpuslice.deviceplugin.kubelet.slots import preferred_slots
-from gpuslice.deviceplugin.pods import NodePods, Pod
+from gpuslice.deviceplugin.pods import Pod
 from gpuslice.deviceplugin.whole_gpus import WholeGpuListing
 
 CARD = "GPU-aaaaaaaa-0000-0000-0000-000000000000"
@@ -34,7 +32,9 @@ def start(tmp_path):
     kubelet.plugin_directory.mkdir()
 
     def started(wanted=True):
-        listing = WholeGpuListing(kubelet, NodePods(None, "n"), lambda: None, lambda *_: None, wanted=wanted)
+        listing = WholeGpuListing(
+            kubelet, AllocateHandler(kubelet, None, None, None), lambda: None, lambda *_: None, wanted=wanted
+        )
 
         def see(checkpoint, finished=(), has_cards=True):
             withheld = other_owners([CARD], listing.without_ours(checkpoint), finished, Settings())
@@ -87,36 +87,22 @@ def test_a_device_in_use_is_not_preferred():
     assert preferred_slots(["gpuslice-0", "gpuslice-1"], [], 1, OURS) == ["gpuslice-1"]
 
 
-def asking(name, *containers, **state):
-    return Pod(name, "default", name, containers, resources=frozenset({WHOLE_GPU}), **state)
+def asking(name, *with_slots, containers=("main",), **state):
+    return Pod(name, "default", name, with_slots, whole_gpu_containers=containers, **state)
 
 
 @pytest.mark.parametrize(
-    ("others", "refused"),
+    ("pods", "expected"),
     [
-        ([], True),
-        ([asking("uid", "main")], True),
-        # It ran before the name was listed.
-        ([asking("older", "main", started=True)], True),
-        ([asking("ended", "main", finished=True)], True),
-        # kubelet may have refused the bare pod a moment ago, and be asking for one of these.
-        ([asking("placed", "main")], False),
-        ([asking("uid", "main", "second")], False),
+        ([asking("bare"), asking("uid", "main")], ["bare"]),
+        ([asking("bare"), asking("ended", "main", finished=True)], ["bare"]),
+        # These ran before the name was listed.
+        ([asking("bare"), asking("older", "main", started=True)], ["bare"]),
+        ([asking("old", "main", started=True), asking("older", "main", started=True)], ["older"]),
+        # kubelet has just refused one of the two, and the plugin waits for that to show.
+        ([asking("bare"), asking("placed", "main")], ["bare", "placed"]),
+        ([asking("bare"), asking("uid", "main", "second", containers=("main", "second"))], ["bare", "uid"]),
     ],
 )
-def test_allocate_refuses_only_when_no_pod_with_a_slot_can_be_meant(others, refused):
-    pods = [*others, bare := asking("bare")]
-    assert caller_without_slot(pods, {pod.key: () for pod in pods}, OURS) == (bare if refused else None)
-    assert caller_without_slot(pods, {pod.key: () for pod in others}, OURS) is None
-
-
-def test_a_container_with_no_slot_never_starts(tmp_path, monkeypatch):
-    kubelet = Kubelet(tmp_path)
-    handler = WholeGpuHandler(kubelet, NodePods(None, "n"))
-    entries = [*OURS.entries, Entry("uid", "main", SLOT, ("0",)), Entry("bare", "main", WHOLE_GPU, ("gpuslice-1",))]
-    monkeypatch.setattr(kubelet, "checkpoint", lambda: Checkpoint(entries))
-    asyncio.run(handler.before_start(["gpuslice-0"]))
-    with pytest.raises(Refusal, match="gpuslice did not place it"):
-        asyncio.run(handler.before_start(["gpuslice-1"]))
-    with pytest.raises(UnknownSlot):
-        asyncio.run(handler.before_start(["gpuslice-2"]))
+def test_a_call_is_in_doubt_only_between_a_container_with_a_slot_and_one_without(pods, expected):
+    assert [each.pod.name for each in whole_gpu_candidates(pods, {pod.key: () for pod in pods}, OURS)] == expected
