@@ -12,7 +12,7 @@ from allocator.gangs.planning import GangPlan, Member, plan_gang, weakest
 from allocator.preemption.budgets import Budget
 from allocator.preemption.planning import companions
 from allocator.query.evictions import likely_victims
-from allocator.query.growth import GangGrowth
+from allocator.query.growth import at_max_nodes, growth_for_gang
 from allocator.query.preview import admitted_demand, after_turnover, scope_in_class, why_unplaced
 from allocator.query.unweighed import not_considered
 from allocator.scheduling.placer import Placer
@@ -101,9 +101,10 @@ def preview_gang(
     # 3. Say why it does not fit, and what would change that.
     utmost = members, free
     if pools := expandable_pools(ledger.nodes, ledger.settings):
-        growing = GangGrowth(ledger, pools, members, [each.spec for each in waiting], needed)
-        found = replace(found, growth=growing.growth(ledger.open_to(lowest, free) if saved else free, placer))
-        utmost = growing.at_most(free)
+        room = ledger.open_to(lowest, free) if saved else free
+        found = replace(found, growth=growth_for_gang(ledger, placer, pools, waiting, needed, room))
+        if not found.fits_once_grown:
+            utmost = at_max_nodes(ledger, pools, waiting, free)
     if saved:
         return replace(found, shortfall=why_kept_out(saved), is_kept_out=True)
     shortfall, over = _why_stuck(ledger, placer, plan.stuck, specs[plan.stuck.kind][0], plan.snapshot)

@@ -4,18 +4,24 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 
+import orjson
+
+from allocator.autoscaling.packing import Packing, Supply, Want
+from allocator.gangs.members import MemberNodes
 from allocator.gangs.planning import Member, plan_gang
 from allocator.query.host import has_host_room
 from allocator.query.preview import Count, after_turnover, count_replicas, why_unplaced
-from allocator.scheduling.over_quota import quota_verdict
-from allocator.scheduling.placer import Placer
+from allocator.scheduling.placer import Placement, Placer, Unfinished
+from allocator.state.demand import Demand
 from allocator.state.fit import fits
+from allocator.state.gangs import Waiting
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.node_state import NodeState
 from allocator.state.pool_shapes import Expandable
-from allocator.state.pools import pool_node
+from allocator.state.pools import pool_node, pool_of
 from allocator.state.predicates import exclusions, why_excluded
 from allocator.state.snapshot import Snapshot
 from gpuslice.core.cluster_view import Turnover
@@ -24,6 +30,7 @@ from gpuslice.core.rawjson import Json
 
 # A preview shares the event loop with real admissions.
 _MOST_NEW_NODES = 256
+_MOST_PACKED = 128
 _MOST_POOLS_NAMED = 3
 
 
@@ -45,7 +52,8 @@ def growth_for_replicas(
         snapshot = ledger.open_to(pod, snapshot)
     refusals = _refusals(ledger, pools, spec, pod)
 
-    # 1. Take of each pool as many nodes as the other replicas could fill. Scale-up also starts with the smallest.
+    # `Packing` takes pods one at a time, which is too slow for admission. Like pods come to the same nodes this way.
+    # 1. Take of each pool as many nodes as the other replicas could fill. The smallest pool goes first.
     new: list[tuple[str, NodeState]] = []
     rest, is_cut_short = replicas - fitting, False
     suited = (each for each in pools if each.pool.name not in refusals)
@@ -80,65 +88,66 @@ def growth_for_replicas(
     return Growth(nodes, most.fitting, _why_no_more(pools, refusals))
 
 
-class GangGrowth:
-    """A gang's members, and every node that pools could add for them."""
+def growth_for_gang(
+    ledger: Ledger, placer: Placer, pools: Sequence[Expandable], members: Sequence[Waiting], needed: int, free: Snapshot
+) -> Growth:
+    """For a gang that does not fit `free`, by the packing that decides on placeholders."""
+    if needed > _MOST_PACKED:
+        return _roughly(ledger, placer, pools, members, needed, free)
 
-    def __init__(
-        self, ledger: Ledger, pools: Sequence[Expandable], members: Sequence[Member], specs: Sequence[Json], needed: int
-    ) -> None:
-        self._pools, self._needed, self._members = pools, needed, members
-        kinds = {member.kind: (spec, member.pod) for member, spec in zip(members, specs, strict=True)}
-        self._refusals = {kind: _refusals(ledger, pools, *each) for kind, each in kinds.items()}
-        self._new = {
-            pool.name: [pool_node(pool, ledger.settings, n + 1) for n in range(min(spare, needed))]
-            for pool, spare, _ in pools
-            if any(pool.name not in refusals for refusals in self._refusals.values())
-        }
+    def fitting(demand: Demand) -> list[Placement]:
+        try:
+            return placer.fitting(demand, ledger.rooms, free)
+        except Unfinished:
+            return []
 
-    def at_most(self, snapshot: Snapshot) -> tuple[list[Member], Snapshot]:
-        """The members and the cluster with every pool at its `maxNodes`."""
-        grown = snapshot.fork()
-        grown.add_nodes(node for nodes in self._new.values() for node in nodes)
-        return self._with({pool: len(nodes) for pool, nodes in self._new.items()}), grown
+    supplies = [Supply(each.pool, each.spare) for each in pools]
+    # It plans the gang many times, so it is spared the nodes that take no member.
+    roomy = {each.node for demand in {each.pod.demand for each in members} for each in fitting(demand)}
+    outcome = Packing(ledger, placer, free, supplies).add(Want(members, needed, frozenset(ledger.rooms.keys() - roomy)))
+    if outcome.new:
+        return Growth(dict(outcome.new), needed)
+    if outcome.over_quota:
+        return Growth({}, 0, "its namespace's quota would stop it")
+    if limited := [each for each in pools if each.pool.name in outcome.held_back_by]:
+        return Growth({}, 0, "; ".join(map(_why_limited, limited[:_MOST_POOLS_NAMED])))
+    kinds = {(each.pod.demand, orjson.dumps(each.spec)): each for each in members}.values()
+    for refusals in (_refusals(ledger, pools, each.spec, each.pod) for each in kinds):
+        if len(refusals) == len(pools):
+            return Growth({}, 0, _why_no_more(pools, refusals))
+    return Growth({}, 0, "the labels that pools declare do not let its members meet their affinity")
 
-    def growth(self, snapshot: Snapshot, placer: Placer) -> Growth:
-        """For a gang that does not fit `snapshot`. It gets all the nodes that it needs, or none."""
-        members, grown = self.at_most(snapshot)
-        plan = plan_gang(members, grown, placer, self._needed, by_policy=0)
-        if plan.stuck:
-            return self._why_not(plan.stuck, len(plan.placed), plan.snapshot)
-        used = {each.node for each in plan.placed}
-        counts = {pool: sum(node.info.name in used for node in nodes) for pool, nodes in self._new.items()}
-        # The last pool is the least preferred, so it is the first to give nodes up.
-        for pool in reversed(self._new):
 
-            def is_enough(nodes: int, pool: str = pool) -> bool:
-                fewer = self._with(counts | {pool: nodes})
-                return plan_gang(fewer, grown, placer, self._needed, by_policy=0).fits
+def _roughly(
+    ledger: Ledger, placer: Placer, pools: Sequence[Expandable], members: Sequence[Waiting], needed: int, free: Snapshot
+) -> Growth:
+    """By one plan, with no search for the fewest nodes."""
+    plan = plan_gang(*at_max_nodes(ledger, pools, members, free), placer, needed, by_policy=0)
+    if not plan.fits:
+        return Growth({}, 0, "it would not fit with every pool at its maxNodes")
+    new = map(plan.snapshot.node, sorted({each.node for each in plan.placed} - ledger.nodes.keys()))
+    return Growth(Counter(p.name for node in new if (p := pool_of(node, ledger.settings))), needed, is_rough=True)
 
-            counts[pool] = _fewest(counts[pool], is_enough, 0)
-        return Growth({pool: nodes for pool, nodes in counts.items() if nodes}, self._needed)
 
-    def _why_not(self, stuck: Member, placed: int, snapshot: Snapshot) -> Growth:
-        refusals = self._refusals[next(member.kind for member in self._members if member.pod == stuck.pod)]
-        suited = [each for each in self._pools if each.pool.name not in refusals]
-        rooms = {each.example.room().shared() for each in suited}
-        if verdict := quota_verdict(stuck.pod.demand, snapshot.quota_uses(stuck.pod), rooms):
-            return Growth({}, placed, str(verdict.over), verdict.over)
-        if any(each.spare >= self._needed for each in suited):
-            return Growth({}, placed, "the members' affinity or spread rules out the labels that pools declare")
-        why = _why_no_more(self._pools, refusals)
-        return Growth({}, placed, f"only {placed} would fit once {why}" if any(s.spare for s in suited) else why)
+def at_max_nodes(
+    ledger: Ledger, pools: Sequence[Expandable], waiting: Sequence[Waiting], snapshot: Snapshot
+) -> tuple[list[Member], Snapshot]:
+    """A gang's members and the cluster, with every node that pools could add for them."""
+    members, specs = MemberNodes(ledger).members(waiting, {}), [each.spec for each in waiting]
+    new = [
+        [pool_node(pool, ledger.settings, n + 1) for n in range(min(spare, len(members)))] for pool, spare, _ in pools
+    ]
+    grown, widened = snapshot.fork(), {}
+    grown.add_nodes(chain(*new))
+    for kind, (member, spec) in {each.kind: (each, spec) for each, spec in zip(members, specs, strict=True)}.items():
+        allowed = (nodes for nodes in new if nodes and not why_excluded(spec, nodes[0].info))
+        widened[kind] = member.nodes | {node.info.name for node in chain(*allowed)}
+    return [member._replace(nodes=widened[member.kind]) for member in members], grown
 
-    def _with(self, counts: dict[str, int]) -> list[Member]:
-        """The members, each allowed on as many new nodes of the pools that would take it."""
 
-        @cache
-        def nodes_of(member_nodes: frozenset[str], kind: object) -> frozenset[str]:
-            open_pools = (pool for pool in counts if pool not in self._refusals[kind])
-            return member_nodes | {node.info.name for pool in open_pools for node in self._new[pool][: counts[pool]]}
-
-        return [member._replace(nodes=nodes_of(member.nodes, member.kind)) for member in self._members]
+def _why_limited(each: Expandable) -> str:
+    limit = f"its maxNodes of {each.pool.max_nodes}"
+    return f"pool {each.pool.name} {'would have to exceed' if each.spare else 'is at'} {limit}"
 
 
 def _refusals(ledger: Ledger, pools: Sequence[Expandable], spec: Json, pod: PodInfo) -> dict[str, str]:
@@ -168,8 +177,8 @@ def _count_on_one(ledger: Ledger, placer: Placer, node: NodeState, pod: PodInfo,
     return max(1, count_replicas(placer, uncapped, snapshot, [node.info.name], wanted, ()).fitting)
 
 
-def _fewest(most: int, is_enough: Callable[[int], bool], least: int = 1) -> int:
-    """The least number that is enough, given that `most` is. It usually is the least, and each try is dear."""
-    if most <= least or not is_enough(most - 1):
+def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
+    """The least positive number that is enough, given that `most` is. It usually is the least, and each try is dear."""
+    if most == 1 or not is_enough(most - 1):
         return most
-    return least + bisect_left(range(least, most - 1), True, key=is_enough)
+    return 1 + bisect_left(range(1, most - 1), True, key=is_enough)

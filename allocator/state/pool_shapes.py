@@ -34,9 +34,9 @@ def expandable_pools(nodes: Mapping[str, NodeState], settings: Settings) -> list
 
 
 def as_observed(pool: Pool, nodes: Iterable[NodeInfo]) -> Pool:
-    """The pool without what none of its nodes with cards bears out. Plan new nodes with this.
+    """The pool without what none of its nodes with cards bears out.
 
-    Otherwise a pod that fits only the declared shape would be promised one node after another, up to `maxNodes`.
+    Otherwise a pod that fits only the declared shape would be promised a node that it cannot use.
     """
     if not (ready := [node for node in nodes if node.cards]):
         return pool

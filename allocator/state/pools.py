@@ -49,10 +49,7 @@ def nodes_by_pool(nodes: Iterable[NodeState], settings: Settings) -> dict[str, l
 
 
 def pool_node(pool: Pool, settings: Settings, number: int = 1) -> NodeState:
-    """A node that the pool could add. Its name, such as `new a100 node 1`, is one that no real node can have.
-
-    Take the pool from `allocator.state.pool_shapes`, which corrects it by the nodes that it has.
-    """
+    """A node that the pool could add. Its name, such as `new a100 node 1`, is one that no real node can have."""
     return imaginary_node(
         f"new {pool.name} node {number}",
         settings,

@@ -18,6 +18,8 @@ class Growth:
     over_quota: OverQuota | None = None
     # Counting stopped early to answer in time, so more nodes may take more pods.
     at_least: bool = False
+    # The nodes are enough, and fewer might be too.
+    is_rough: bool = False
 
     @property
     def is_enough(self) -> bool:
@@ -26,7 +28,7 @@ class Growth:
     @property
     def new_nodes(self) -> str:
         each = " and ".join(f"{counted(nodes, 'new node')} of pool {pool}" for pool, nodes in self.nodes.items())
-        return f"at least {each}" if self.at_least else each
+        return f"at least {each}" if self.at_least else f"about {each}" if self.is_rough else each
 
     def outlook(self, subject: str, before: int = 0) -> str:
         """`subject` names the pods that do not fit now, and `before` is how many of `fitting` do."""

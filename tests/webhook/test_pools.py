@@ -115,7 +115,9 @@ CPU = {MEMORY: 1000, "cpu": 40}
         (pod(1), [], [T4 | {"tolerations": [TAINT]}], "a new node of pool t4 has the taint team:NoSchedule"),
         (gang(9000, 5), [], [T4], "it would wait for 3 new nodes of pool t4"),
         (gang(9000, 5), [SMALL], [T4], "it would wait for 2 new nodes of pool t4"),
-        (gang(9000, 5), FULL, [T4], "pool t4 is at its maxNodes of 3"),
+        (gang(9000, 5), FULL, [T4], "no new node would help: pool t4 would have to exceed its maxNodes of 3"),
+        (gang(9000, 130), [], [T4 | {"maxNodes": 99}], "it would wait for about 65 new nodes of pool t4"),
+        (gang(9000, 8), [], [T4, A100], "it would wait for 1 new node of pool a100"),
     ],
 )
 def test_a_dry_run_says_what_pools_would_do(obj, cluster, pools, line):

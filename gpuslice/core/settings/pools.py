@@ -9,18 +9,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, fie
 
 from gpuslice.core.errors import quoted
 from gpuslice.core.inventory import MOST_CARDS
-from gpuslice.core.quantity import MIB, quantity_or_none, scaled
+from gpuslice.core.quantity import quantity_or_none, scaled
 from gpuslice.core.settings.base import Section
 
 HOSTNAME = "kubernetes.io/hostname"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_WORD}")
+_KEY_SHAPE = rf"({_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_WORD}"
 _WORD_RULE = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
 
 
 def _key(key: str) -> str:
-    if not _KEY.fullmatch(key):
+    if len(key.rpartition("/")[0]) > 253 or not re.fullmatch(_KEY_SHAPE, key):
         raise ValueError(f"{quoted(key)} is not a valid key; write a name such as pool or example.com/pool")
     return key
 
@@ -40,14 +40,22 @@ def _quantity(value: object) -> str:
     return str(value).strip()
 
 
-Value = Annotated[str, BeforeValidator(_value)]
-Quantity = Annotated[str, BeforeValidator(_quantity), WithJsonSchema({"type": ["string", "number"]})]
+# The schemas let Helm refuse what the validators would, before it has installed anything.
+Name = Annotated[str, WithJsonSchema({"type": "string", "pattern": f"^{_DNS_LABEL}$"})]
+Key = Annotated[str, AfterValidator(_key), WithJsonSchema({"type": "string", "pattern": f"^{_KEY_SHAPE}$"})]
+Value = Annotated[str, BeforeValidator(_value), WithJsonSchema({"type": "string", "pattern": f"^({_WORD})?$"})]
+_AMOUNT = r"^\+?([0-9.]*[1-9][0-9.]*)([KMGTPE]i|[eE][-+]?[0-9]+|[numkMGTPE])?$"
+Quantity = Annotated[
+    str,
+    BeforeValidator(_quantity),
+    WithJsonSchema({"type": ["string", "number"], "pattern": _AMOUNT, "exclusiveMinimum": 0}),
+]
 
 
 class Toleration(Section):
     """A toleration as a pod writes it. It stands for one taint of the pool's nodes."""
 
-    key: Annotated[str, AfterValidator(_key)]
+    key: Key
     operator: Literal["Equal", "Exists"] = "Equal"
     value: Value = ""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
@@ -62,9 +70,9 @@ class Toleration(Section):
 class Pool(Section):
     """Equal GPU nodes that an autoscaler can add."""
 
-    name: str
+    name: Name
     # Picks the pool's nodes, and no others.
-    node_selector: dict[str, Value]
+    node_selector: dict[str, Value] = Field(json_schema_extra={"minProperties": 1})
     # Other labels that every node of the pool has, for pods that select by them.
     labels: dict[str, Value] = Field(default={})
     tolerations: tuple[Toleration, ...] = ()
@@ -124,7 +132,7 @@ class Pool(Section):
             raise ValueError(f"labels: {twice[0]} is in nodeSelector already; remove it here")
         if own_key := sorted(self.resources.keys() & {"cpu", "memory"}):
             raise ValueError(f"resources: {own_key[0]} has a key of its own in the pool; remove it here")
-        if self.memory_bytes < 64 * MIB:
+        if self.memory_bytes < 10**7:
             raise ValueError(f"memory: {self.memory} is only {self.memory_bytes} bytes; add a unit, as in 60Gi")
         return self
 

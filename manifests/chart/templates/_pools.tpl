@@ -1,8 +1,10 @@
-{{/* Fails on the clashes among pools that the schema cannot express. It takes the settings. */}}
+{{/* Fails on the clashes among pools that the schema cannot express. */}}
 {{- define "gpuslice.checkPools" -}}
-{{- $pools := .pools | default list -}}
-{{- $headroom := .headroomMiB | default 0 | float64 -}}
-{{- if and (include "gpuslice.isOn" (.consolidation | default dict).enabled) (not $pools) -}}
+{{- $settings := include "gpuslice.settings" . | fromJson -}}
+{{- $ours := include "gpuslice.resources" . | fromJson -}}
+{{- $pools := $settings.pools | default list -}}
+{{- $headroom := $settings.headroomMiB | default 0 | float64 -}}
+{{- if and (include "gpuslice.isOn" ($settings.consolidation | default dict).enabled) (not $pools) -}}
   {{- fail "settings.consolidation.enabled: it empties only the nodes of pools; declare one under pools" -}}
 {{- end -}}
 {{- range $position, $pool := $pools -}}
@@ -12,9 +14,23 @@
   {{- else if regexMatch "^[0-9]{1,7}(\\.[0-9]*)?m?$" (toJson $pool.memory | trimAll "\"") -}}
     {{- fail (printf "%s.memory: this is a number of bytes; add a unit, as in 60Gi" $key) -}}
   {{- end -}}
+  {{- range $field := list "nodeSelector" "labels" "resources" -}}
+    {{- range $name, $_ := get $pool $field | default dict -}}
+      {{- if not (regexMatch "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$" $name) -}}
+        {{- fail (printf "%s.%s: %q is not a valid key; write a name such as pool or example.com/pool" $key $field $name) -}}
+      {{- else if eq $name "kubernetes.io/hostname" -}}
+        {{- fail (printf "%s.%s: %s differs on each node; use a label that all nodes of the pool have" $key $field $name) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
   {{- range $label, $_ := $pool.labels -}}
     {{- if hasKey $pool.nodeSelector $label -}}
       {{- fail (printf "%s.labels: %s is in nodeSelector already; remove it here" $key $label) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $name, $_ := $pool.resources -}}
+    {{- if or (hasKey $ours $name) (has $name (list "cpu" "memory" "gpuslice.io/slot" "gpuslice.io/total-memory")) -}}
+      {{- fail (printf "%s.resources: %s follows from other keys of the pool; remove it" $key $name) -}}
     {{- end -}}
   {{- end -}}
   {{- range $pool.tolerations -}}

@@ -19,7 +19,7 @@
 {{- else if and (include "gpuslice.isOn" (dig "plugin" "strictCores" false $settings)) (not (has "compute" $enforce)) -}}
   {{- fail "settings.plugin.strictCores: it needs compute in plugin.enforce; add that, or remove this key" -}}
 {{- end -}}
-{{- include "gpuslice.checkPools" $settings -}}
+{{- include "gpuslice.checkPools" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
