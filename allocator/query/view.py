@@ -18,6 +18,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
 from allocator.state.pool_shapes import expandable_pools
+from allocator.state.pools import pool_node, pool_of
 from allocator.state.predicates import REQUIRED, exclusions, is_selected
 from allocator.state.room import CardRoom
 from gpuslice.core.cluster_view import NO_TURNOVER, CardSize, NeverFits, Preview, Turnover
@@ -42,17 +43,20 @@ _Kind: TypeAlias = tuple[tuple[str, int, bool], ...]
 
 
 class _Hardware:
-    """The nodes at one version of the ledger, with one more of each pool."""
+    """The nodes at one version of the ledger, with an imaginary one for each pool that has none."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.version = ledger.nodes_version
-        self._headroom = ledger.settings.headroom_mib
+        settings = ledger.settings
+        self._headroom = settings.headroom_mib
         everyone = [node.info for node in ledger.nodes.values()]
         real = [info for info in everyone if info.cards]
         self._is_only_declared = not real
-        self.pools = expandable_pools(ledger.nodes, ledger.settings)
+        # Only a preview of pods that would wait needs these.
+        self.pools = cache(lambda: expandable_pools(ledger.nodes, settings))
+        occupied = {pool_of(info, settings) for info in real} if settings.pools else set()
         # The real nodes of a pool tell all that an imaginary one could, and their labels and taints are certain.
-        declared = [each.example.info for each in self.pools if each.spare == each.pool.max_nodes]
+        declared = [pool_node(pool, settings).info for pool in settings.pools if pool not in occupied]
         everyone += declared
         self._nodes = real + declared
         self.models = {card.model for info in self._nodes for card in info.cards}
@@ -205,7 +209,8 @@ class LedgerView:
             self._ledger, self._placer, admitted, request, replicas, priority_class, turnover, namespace=self._namespace
         )
         waits = found.replicas_fitting < replicas and not (found.at_least or found.over_quota or spec.get("nodeName"))
-        if waits and (pools := self._current().pools):
+        if waits and self._ledger.settings.pools:
+            pools = self._current().pools()
             pod = previewed_pod(self._ledger, admitted, request, priority_class, self._namespace)
             growth = growth_for_replicas(
                 self._ledger, self._placer, pools, admitted, pod, replicas, found.replicas_fitting, turnover
