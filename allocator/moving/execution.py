@@ -107,10 +107,12 @@ class Execution:
         """Returns how the plan ended, or None if it is another leader's now. Call `release` afterwards."""
         try:
             await self._lead()
-            reason = await self._patiently()
+            if reason := await self._patiently():
+                await self._tell_waiter("MoveStopped", "has stopped making room for this pod", warning=True)
             await self._see_placed()
             return await self._end(reason)
         except Withdrawn:
+            await self._tell_waiter("MoveStopped", "to make room for this pod was withdrawn", warning=True)
             with suppress(Deposed):
                 await self._see_placed()
             return self._ended("the plan was withdrawn")
@@ -121,6 +123,11 @@ class Execution:
         self._wake([self.bookings.waiter, *(booking.heir for booking in self.bookings.open.values())])
         self.bookings.close_all()
         self._emptying.end()
+
+    async def _tell_waiter(self, reason: str, what: str, *, warning: bool = False) -> None:
+        """Its owner may not be allowed to read the plan, so this names no other pod."""
+        if (waiter := self.bookings.waiter) and waiter.uid not in self._ledger.bound:
+            await self._calls.tell(waiter, reason, f"Plan {self.plan.id} {what}", warning=warning)
 
     def _wake(self, pods: Sequence[PodInfo | None]) -> None:
         """Has those that lose their room tried again: they may preempt now, and their reason is no longer true."""
@@ -152,6 +159,9 @@ class Execution:
         # 2. Have the API server agree to every eviction.
         if self.record.is_new:
             await self._rehearse()
+            await self._tell_waiter(
+                "MakingRoom", f"is moving other pods, to make room for this one on {self.plan.goal.node}"
+            )
         await self._write(self.record.progress)
         # 3. Move the pods in turn.
         steps = {Stage.EVICTED: self._await_binding, Stage.REPLACED: self._await_ready}

@@ -21,7 +21,8 @@ from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json
 from gpuslice.core.stored import FormatError
 from gpuslice.kube.client import Kube
-from gpuslice.kube.errors import Conflict, KubeError, Refused, Throttled
+from gpuslice.kube.errors import KubeError, Refused, Throttled
+from gpuslice.kube.move_plans import AnotherPlanRuns, store_plan
 from gpuslice.kube.paths import object_path
 from gpuslice.kube.reflector import Reflector
 
@@ -76,13 +77,12 @@ class Mover:
 
         The outcome is still `running` if this replica has ceased to lead. The next leader goes on with the plan.
         """
-        term, config_map = self._term(), await self._store.read()
-        if term is None or self._execution or ((other := self._plan_in(config_map)) and not other.is_over):
+        if (term := self._term()) is None or self._execution:
             raise Busy("another plan is being carried out, or this replica does not lead")
         try:
-            await self._store.write_plan(plan, config_map)
-        except Conflict:
-            raise Busy("another plan has just been stored") from None
+            await store_plan(self._kube, self._store.install, plan)
+        except (AnotherPlanRuns, FormatError) as error:
+            raise Busy(str(error)) from None
         progress, turns = Progress.starting(plan), 0
         while self._term() == term and not (self._last and self._last.plan == plan.id):
             await asyncio.sleep(POLL_SECONDS)

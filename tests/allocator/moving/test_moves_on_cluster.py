@@ -48,6 +48,7 @@ def test_one_move_lets_a_whole_card_pod_run_and_an_earlier_waiter_does_not_take_
     assert card_of(cluster.wait_running("whole")) == card_of(web[0])
     assert card_of(cluster.pod(ended.moves[0].replacement.name)) == card_of(web[1])
     assert "nodeName" not in cluster.pod("earlier")["spec"]
+    assert "MakingRoom" in reasons(cluster, plan.goal.pod)
     assert "Moving" in reasons(cluster, plan.moves[0].pod)
     assert "Moved" in reasons(cluster, ended.moves[0].replacement)
     cluster.assert_not_overbooked()
