@@ -7,7 +7,7 @@ from gpuslice.core.pods import MIRROR, controller_of
 from gpuslice.core.rawjson import annotations_of, mapping
 from gpuslice.core.request.model import PodRequest
 from webhook.context import Context
-from webhook.mutation.pod import api_server_would_refuse, is_routed, route, tenant_label, unroute
+from webhook.mutation.pod import api_server_would_refuse, is_routed, route, unlabel, unroute
 from webhook.outcome import Outcome
 from webhook.review import Review
 from webhook.templates.template import PodTemplate
@@ -53,7 +53,7 @@ def mutate(review: Review, context: Context) -> Outcome:
             return checked
     route(pod.spec, None if reading.problems else reading.request, context, outcome)
     if context.settings.pools and reading.request is not None:
-        outcome.patch += tenant_label(review.object)
+        outcome.patch += unlabel(review.object)
     return outcome
 
 

@@ -36,6 +36,7 @@ _STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.5, 30.0
 # Admission shares the event loop, so planning yields this often, and takes at most this part of the time.
 _BURST_SECONDS, _PLANNING_PART = 0.002, 0.1
 _AFTER_REFUSAL_SECONDS = 5.0
+_RELABEL_SECONDS = 60.0
 _WRITES_AT_ONCE = 8
 _EVENTS_PER_STEP = 16
 # The API server keeps an Event for an hour.
@@ -65,6 +66,8 @@ class Grower:
         self._refusals: dict[str, tuple[str, float]] = {}
         # By UID: what each waiting pod was last told, and when.
         self._told: dict[str, tuple[Notice, float]] = {}
+        # By UID, in monotonic time. A policy may refuse the label, or remove it.
+        self._labelled_at: dict[str, float] = {}
         for pool in self._pools:
             for metric in (metrics.MISSING_NODES, metrics.PLACEHOLDERS, metrics.POOL_RESTING):
                 metric.labels(pool)
@@ -136,7 +139,7 @@ class Grower:
 
     def _has_delivered(self, each: Existing) -> bool:
         node, pool = self._ledger.nodes.get(each.node), self._pools.get(each.pool)
-        return bool(node and pool and not each.is_keeper and is_ready(node, pool))
+        return bool(node and pool and not each.is_keeper and is_ready(node, pool)) and not each.is_astray(self._ledger)
 
     def _check_deadline(self, each: Existing, now: float) -> None:
         pool = self._pools.get(each.pool)
@@ -146,16 +149,17 @@ class Grower:
             log.warning("pool %s gave no ready node in %d s; check the autoscaler", pool.name, pool.provision_seconds)
 
     async def _apply(self, changes: Changes) -> None:
-        labelled: set[str] = set()
+        now, labelled = time.monotonic(), set[str]()
+        self._labelled_at = {uid: at for uid, at in self._labelled_at.items() if now - at < _RELABEL_SECONDS}
 
         async def label(pod: PodInfo) -> None:
+            self._labelled_at[pod.uid] = now
             patch = {"metadata": {"uid": pod.uid, "labels": {names.TENANT: "true"}}}
-            if names.TENANT in mapping(
-                await self._kube.patch(pod_path(pod.namespace, pod.name), patch), "metadata", "labels"
-            ):
+            patched = await self._kube.patch(pod_path(pod.namespace, pod.name), patch)
+            if names.TENANT in mapping(patched, "metadata", "labels"):
                 labelled.add(pod.node)
 
-        await self._each(label, changes.to_label)
+        await self._each(label, [pod for pod in changes.to_label if pod.uid not in self._labelled_at])
         await self._create_all([new for new in changes.keepers if new.node not in labelled])
         await self._each(self._delete, changes.to_delete)
         await self._create_all(changes.placeholders)

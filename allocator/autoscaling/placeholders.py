@@ -1,8 +1,11 @@
 """The pods by which an autoscaler is asked for nodes, and which of them to create and delete. It talks to nothing.
 
-A placeholder shares no node with a GPU pod or another placeholder, so each needs a node of its own. A keeper is put on
-a node that is there and empty. It keeps placeholders off and the autoscaler from removing the node, and lets pods on.
+A placeholder avoids the nodes of pods with the tenant label, which it has itself, so each needs a node of its own. A
+keeper has the label too. It is put on an empty node, to keep placeholders off and the autoscaler from removing it.
 Names are fixed, so that a lost reply or a second leader cannot make one too many.
+
+A GPU pod is labelled only once it is bound. Anti-affinity works both ways, and kube-scheduler 1.34 does not try a pod
+again when the placeholder that kept it off a node is deleted.
 """
 
 import hashlib
@@ -23,7 +26,7 @@ from gpuslice.core import names
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
 from gpuslice.core.pods import is_finished
-from gpuslice.core.rawjson import Json, mapping
+from gpuslice.core.rawjson import Json, annotations_of, mapping
 from gpuslice.core.settings.pools import HOSTNAME, Pool
 
 _AWAY_FROM_TENANTS = {
@@ -31,6 +34,9 @@ _AWAY_FROM_TENANTS = {
     "namespaceSelector": {},
     "labelSelector": {"matchLabels": {names.TENANT: "true"}},
 }
+_LABELLED = orjson.dumps({names.TENANT: "true"})[1:-1]
+# Beyond one for each node, which must come before any placeholder.
+_LABELS_PER_STEP = 32
 # Without these, an autoscaler may remove a node while its driver is being installed.
 _NOT_TO_BE_EVICTED = {DO_NOT_DISRUPT: "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
@@ -43,7 +49,7 @@ class Existing(NamedTuple):
     pool: str
     is_keeper: bool
     node: str
-    # Unix time.
+    # Unix time, of the first in a line of replacements.
     created: float
     has_ended: bool = False
     # Its selector or tolerations are not those of its pool as it is now declared.
@@ -52,12 +58,18 @@ class Existing(NamedTuple):
     def is_overdue(self, pool: Pool, now: float) -> bool:
         return now - self.created >= pool.provision_seconds
 
+    def is_astray(self, ledger: Ledger) -> bool:
+        """Whether it has settled on a node that was there before it."""
+        return self.node in ledger.nodes and ledger.nodes[self.node].info.created < self.created
+
 
 class New(NamedTuple):
     name: str
     pool: Pool
     # Set for a keeper.
     node: str = ""
+    # Set for a placeholder that inherits the deadline of another.
+    since: float | None = None
 
 
 class Changes(NamedTuple):
@@ -73,21 +85,25 @@ class Changes(NamedTuple):
 def read_existing(pod: Pod, pools: Mapping[str, Pool]) -> Existing:
     metadata, spec, labels = pod["metadata"], pod["spec"], mapping(pod, "metadata", "labels")
     name = labels.get(names.KEEPER) or labels.get(names.PLACEHOLDER, "")
+    annotations = annotations_of(pod)
+    since = annotations.get(names.ASKED_SINCE, "")
+    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
     return Existing(
         metadata["uid"],
         metadata["name"],
         name,
         names.KEEPER in labels,
         spec.get("nodeName", ""),
-        datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+        min(created, float(since)) if since.isdecimal() else created,
         is_finished(pod) or "deletionTimestamp" in metadata,
-        name not in pools or mapping(metadata, "annotations").get(names.POOL_DIGEST) != _digest(pools[name]),
+        name not in pools or annotations.get(names.POOL_DIGEST) != _digest(pools[name]),
     )
 
 
 def manifest(new: New, template: Json, install: Install) -> Json:
     """The pod, from the chart's PodTemplate. That owns it, so it goes with the last pool and with the install."""
-    name, pool, node = new
+    name, pool, node, since = new
+    inherited = {} if since is None else {names.ASKED_SINCE: str(int(since))}
     owner = {"apiVersion": "v1", "kind": "PodTemplate", **{key: template["metadata"][key] for key in ("name", "uid")}}
     role = names.KEEPER if node else names.PLACEHOLDER
     where = {"nodeName": node} if node else {"affinity": {"podAntiAffinity": {REQUIRED: [_AWAY_FROM_TENANTS]}}}
@@ -97,7 +113,7 @@ def manifest(new: New, template: Json, install: Install) -> Json:
         "metadata": {
             "name": name,
             "labels": {**install.labels(names.PLACEHOLDER_COMPONENT), role: pool.name, names.TENANT: "true"},
-            "annotations": {**_NOT_TO_BE_EVICTED, names.POOL_DIGEST: _digest(pool)},
+            "annotations": {**_NOT_TO_BE_EVICTED, names.POOL_DIGEST: _digest(pool), **inherited},
             "ownerReferences": [owner],
         },
         "spec": {
@@ -121,20 +137,28 @@ def plan_changes(
     placeholders: list[New] = []
     for name, pool in pools.items():
         fewest, most = sorted((decision.missing[name], before.missing[name]))
-        own = (each for each in valid if each.pool == name and not each.is_keeper)
-        asking = [each for each in own if not each.node or each.node in decision.starting.get(name, ())]
+        own = [each for each in valid if each.pool == name and not each.is_keeper]
+        starting = decision.starting.get(name, ())
+        asking = [each for each in own if not each.node or each.node in starting]
         # Those with a node stay first, and then the oldest, or new demand would put the deadline off.
         kept += sorted(asking, key=lambda each: (not each.node, each.created, each.name))[:most]
         free = (each for number in count(1) if (each := f"{install.placeholder}-{name}-{number}") not in taken)
-        placeholders += (New(each, pool) for each in islice(free, max(0, fewest - len(asking))))
+        inherited = (each.created for each in own if each.is_astray(ledger) and each.node not in starting)
+        for each in islice(free, max(0, fewest - len(asking))):
+            placeholders.append(New(each, pool, since=next(inherited, None)))
 
     growing = [pools[name] for name in sorted({e.pool for e in kept} | {new.pool.name for new in placeholders})]
     open_nodes = dict(_open_nodes(growing, decision, ledger))
     keepers = {each.node: each for each in valid if each.is_keeper and each.node in open_nodes}
     staying = {*kept, *keepers.values()}
     unkept = {node: pool for node, pool in open_nodes.items() if node not in keepers}
+    first = [pod for node in open_nodes for pod in islice(_bound_tenants(ledger.nodes[node], ledger), 1)]
+    nodes = (
+        (n for n in ledger.nodes.values() if any(pool.selects(n.info.labels) for pool in growing)) if growing else ()
+    )
+    others = (pod for node in nodes for pod in _bound_tenants(node, ledger) if _LABELLED not in pod.labels)
     return Changes(
-        [pod for node in unkept for pod in _bound_tenants(ledger.nodes[node], ledger)],
+        list({pod.uid: pod for pod in (*first, *islice(others, _LABELS_PER_STEP))}.values()),
         [New(_keeper_name(node, taken, install), pool, node) for node, pool in unkept.items()],
         [each for each in existing if each not in staying],
         placeholders,
@@ -147,18 +171,16 @@ def _open_nodes(growing: list[Pool], decision: Decision, ledger: Ledger) -> Iter
     for name in (ledger.nodes.keys() if growing else decision.counted_on & ledger.nodes.keys()) - starting:
         node = ledger.nodes[name]
         pool = next((each for each in growing if each.selects(node.info.labels)), None)
-        if pool is None and name in decision.counted_on:
+        if pool is None and name in decision.counted_on and not any(_bound_tenants(node, ledger)):
             pool = pool_of(node.info, ledger.settings)
-        if pool and not any(map(_is_labelled, _bound_tenants(node, ledger))) and admits_placeholder(node, pool):
-            yield name, pool
+        if pool and admits_placeholder(node, pool):
+            tenants = _bound_tenants(node, ledger)
+            if not any(_LABELLED in pod.labels for pod in tenants):
+                yield name, pool
 
 
 def _bound_tenants(node: NodeState, ledger: Ledger) -> Iterator[PodInfo]:
     return (pod for pod in node.tenants.values() if pod.grants and pod.ends_at is None and pod.uid in ledger.bound)
-
-
-def _is_labelled(pod: PodInfo) -> bool:
-    return bool(orjson.loads(pod.labels).get(names.TENANT) == "true")
 
 
 def _keeper_name(node: str, taken: Collection[str], install: Install) -> str:

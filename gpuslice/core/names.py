@@ -45,7 +45,9 @@ PLACEHOLDER = PREFIX + "placeholder"
 KEEPER = PREFIX + "keeper"
 # On both, a digest of the pool's selector and tolerations.
 POOL_DIGEST = PREFIX + "pool-digest"
-# The label, set to "true", on the pods with which no placeholder shares a node.
+# On a placeholder that replaces another, when the first was created, in Unix time.
+ASKED_SINCE = PREFIX + "asked-since"
+# The label, set to "true", on the pods whose nodes a placeholder avoids. No waiting GPU pod has it.
 TENANT = PREFIX + "tenant"
 PLACEHOLDER_COMPONENT = "placeholder"
 # The reasons of Events on a waiting pod.

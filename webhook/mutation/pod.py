@@ -58,11 +58,10 @@ def _scheduler_for(spec: Json, request: PodRequest | None, context: Context) -> 
     return name
 
 
-def tenant_label(pod: Json) -> list[Json]:
-    """A patch that adds the label which keeps placeholders off the pod's node."""
-    if mapping(pod, "metadata", "labels").get(names.TENANT) == "true":
-        return []
-    return [put(pod, (), ("metadata", "labels", names.TENANT), "true")]
+def unlabel(pod: Json) -> list[Json]:
+    """Removes the tenant label from a copy of a placed pod. With it, a placeholder would keep the pod off its node."""
+    has_label = names.TENANT in mapping(pod, "metadata", "labels")
+    return [{"op": "remove", "path": pointer("metadata", "labels", names.TENANT)}] if has_label else []
 
 
 def unroute(spec: Json) -> list[Json]:
