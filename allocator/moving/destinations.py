@@ -7,15 +7,13 @@ import orjson
 
 from allocator.state.info import REQUIRED, NodeInfo
 from allocator.state.ledger import Ledger
+from allocator.state.pools import PASSING_TAINTS
 from allocator.state.predicates import exclusions, labels_match
 from gpuslice.core.objects import Pod
 from gpuslice.core.rawjson import Json, mapping, sequence
 
-# A node with such a taint is cordoned, ailing or about to be removed. No pod is moved there, whatever it tolerates.
-_UNFIT = (
-    *("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/"),
-    *("ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler"),
-)
+# Such a node is cordoned, starting, ailing or about to be removed. No pod is moved there, whatever it tolerates.
+_UNFIT = (*PASSING_TAINTS, "DeletionCandidateOfClusterAutoscaler")
 
 
 def is_schedulable(node: NodeInfo) -> bool:
@@ -23,10 +21,15 @@ def is_schedulable(node: NodeInfo) -> bool:
 
 
 class Destinations:
-    """Chooses among `nodes`. `pods` has objects by UID; one that is missing is taken to repel every pod."""
+    """Chooses among `nodes`. `pods` has objects by UID; one that is missing is taken to repel every pod.
 
-    def __init__(self, ledger: Ledger, pods: Mapping[str, Pod], nodes: Collection[NodeInfo]) -> None:
-        self._ledger, self._pods, self._nodes = ledger, pods, nodes
+    Pods on the nodes that are `gone` repel none.
+    """
+
+    def __init__(
+        self, ledger: Ledger, pods: Mapping[str, Pod], nodes: Collection[NodeInfo], gone: Collection[str] = ()
+    ) -> None:
+        self._ledger, self._pods, self._nodes, self._gone = ledger, pods, nodes, gone
         self._selected: dict[bytes, frozenset[str]] = {}
 
     def of(self, pod: Pod) -> frozenset[str]:
@@ -45,7 +48,9 @@ class Destinations:
     def _anti_affinity(self) -> dict[bytes, set[tuple[str, str]]]:
         """By required term, as `_repels` takes it: the node labels of the domains that have a pod with it."""
         domains: dict[bytes, set[tuple[str, str]]] = {}
-        for node in (node for node in self._ledger.nodes.values() if node.anti_affinity):
+        for node in (
+            node for name, node in self._ledger.nodes.items() if node.anti_affinity and name not in self._gone
+        ):
             for pod in (pod for pod in node.tenants.values() if pod.anti_affinity):
                 unknown: list[Json] = [
                     {"topologyKey": k, "labelSelector": {}, "namespaceSelector": {}} for k in pod.anti_affinity

@@ -9,6 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 
 from allocator.preemption.budgets import Budget
+from allocator.preemption.members import gang_of
 from allocator.query.unweighed import PREFERENCES, not_considered
 from allocator.state.info import DO_NOT_DISRUPT, REQUIRED, PodInfo
 from allocator.state.ledger import Ledger
@@ -73,6 +74,7 @@ class Movable:
     ) -> None:
         self._ledger, self._pods, self._budgets = ledger, pods, budgets
         self._now, self._min_age, self._revisions = now, min_age_seconds, revisions
+        self._covering: dict[object, list[Budget]] = {}
 
     def why_stays(self, pod: PodInfo) -> str:
         """What keeps the pod in place, as words that follow its name. Empty if it may be moved."""
@@ -80,6 +82,8 @@ class Movable:
             return "has room reserved there and is not yet bound"
         if pod.ends_at is not None:
             return "is terminating"
+        if not pod.grants and not pod.unaccounted:
+            return "uses no GPU, and only GPU pods are moved"
         if (raw := self._pods.get(pod.uid)) is None:
             return "is newer than the list of pods"
         try:
@@ -93,8 +97,14 @@ class Movable:
         except GpusliceError as error:
             return f"cannot be judged: {error}"
 
-    def budgets_of(self, pod: PodInfo) -> list[Budget]:
-        return [budget for budget in self._budgets if budget.namespace in (None, pod.namespace) and budget.covers(pod)]
+    def is_guarded(self, pod: PodInfo) -> bool:
+        """Whether a disruption budget covers the pod."""
+        return bool(self._budgets_of(pod))
+
+    def _budgets_of(self, pod: PodInfo) -> list[Budget]:
+        if (key := (pod.namespace, pod.labels, pod.pending)) not in self._covering:
+            self._covering[key] = [b for b in self._budgets if b.namespace in (None, pod.namespace) and b.covers(pod)]
+        return self._covering[key]
 
     def _why_marked(self, pod: PodInfo, raw: Pod) -> str:
         if mark := self._ledger.nodes[pod.node].info.do_not_disrupt:
@@ -106,7 +116,7 @@ class Movable:
         spec, settings = raw["spec"], self._ledger.settings
         if pod.demand.request is None or not pod.grants or pod.problem:
             return "has no GPU request or record that can be read"
-        if pod.gang and self._ledger.gangs.size(pod.gang):
+        if gang_of(pod, self._ledger):
             return "is a member of a gang"
         if (scheduler := spec.get("schedulerName", settings.scheduler_name)) not in settings.our_schedulers:
             return f"is placed by another scheduler, {scheduler}"
@@ -127,7 +137,7 @@ class Movable:
         if self._min_age and self._now - pod.created < self._min_age:
             return f"is younger than {self._min_age:g} s"
         # Each move waits for a Ready replacement, so a budget that allows one disruption allows them all in turn.
-        budgets = self.budgets_of(pod)
+        budgets = self._budgets_of(pod)
         if len(budgets) > 1:
             return f"is under several disruption budgets ({listed([b.name for b in budgets])}), so it cannot be evicted"
         if budgets and budgets[0].allowed < 1:
@@ -155,6 +165,11 @@ def why_not_replaced(pod: Pod) -> str:
     if kind == "Job":
         return "belongs to a Job, and would lose its work"
     return "" if (owner.get("apiVersion"), kind) in _REPLACING else f"belongs to a {kind}, which may not replace it"
+
+
+def belongs_to_node(pod: Pod) -> bool:
+    """Whether the pod runs for its node's sake, so that a drain leaves it and it ends with the node."""
+    return MIRROR in annotations_of(pod) or controller_of(pod).get("kind") == "DaemonSet"
 
 
 def why_marked(pod: Pod, now: float) -> str:
