@@ -5,14 +5,17 @@ here awaits.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from allocator.moving.movable import replacement_key
 from allocator.scheduling.placer import Placer, Unfinished
 from allocator.state.demand import Demand
+from allocator.state.fit import is_open_to
 from allocator.state.info import PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
 from allocator.state.reservation import Reservation, Stage
+from allocator.state.snapshot import Snapshot
 from gpuslice.core.allocation import Grant
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
@@ -47,6 +50,8 @@ class Booking:
     # The old pod, for the CPU, memory and quota that its replacement will need. A new leader may not know it.
     old: PodInfo | None = None
     reservation: Reservation | None = None
+    # The old pod's room, from its end until the replacement is placed, in case that fits nowhere else.
+    way_back: Reservation | None = None
     # The UIDs of the pods that have gone since the eviction. kube-scheduler can still ask about one.
     ended: set[str] = field(default_factory=set)
 
@@ -62,6 +67,8 @@ class Bookings:
         self.waiter: PodInfo | None = None
         # That pod has been bound.
         self.is_served = False
+        # Why a replacement could not have its booking. It then gets the freed room, ahead of the waiting pod.
+        self.setback = ""
         self._claim: Reservation | None = None
 
     def observe_pod(self, pod: Pod) -> None:
@@ -77,12 +84,15 @@ class Bookings:
                 self.forget_pod(booking.heir.uid)
 
     def forget_pod(self, uid: str) -> None:
+        """Call it once the ledger has forgotten the pod, and before anything else can take its room or quota."""
         if self.waiter and self.waiter.uid == uid:
             self.waiter = None
         if booking := self.under_way:
             booking.ended.add(uid)
             if booking.heir and booking.heir.uid == uid:
                 booking.heir, booking.is_ready = None, False
+            if uid == booking.move.pod.uid:
+                self.keep()
 
     def before_filter(self, pod: Pod) -> None:
         """Brings the reservations up to date before any pod is placed. The watch may not have shown this one yet."""
@@ -95,10 +105,24 @@ class Bookings:
             self._ledger.release(uid)
         self.keep()
 
+    def refused(self, uid: str, offered: Collection[str]) -> None:
+        """Hears that a pod fits none of the nodes offered. A replacement gives up a booking that is of no use to it."""
+        booking = self.under_way
+        if booking is None or booking.heir is None or booking.heir.uid != uid or self.setback:
+            return
+        node = booking.move.destination
+        if node in offered and self.book(booking) and self._is_usable(booking.heir, booking):
+            # It waits for quota, which the old pod has yet to give up.
+            return
+        self.setback = f"{booking.heir.key}, which replaces {booking.move.pod.name}, could not be placed on {node}"
+        self._release(self._claim)
+        self.keep()
+
     def keep(self) -> None:
         """Hands the booking under way to its heir, and takes back room that a failed bind has given up."""
         if self.under_way:
             self.book(self.under_way)
+            self._keep_way_back(self.under_way)
         self.claim()
 
     def book(self, booking: Booking) -> bool:
@@ -106,14 +130,14 @@ class Bookings:
         ledger, heir, node = self._ledger, booking.heir, booking.move.destination
         held = booking.reservation if booking.reservation and ledger.holds(booking.reservation) else None
         own = ledger.reservations.get(heir.uid) if heir else None
-        if heir and (heir.uid in ledger.bound or (own and own is not held)):
+        if heir and (self.setback or heir.uid in ledger.bound or (own and own is not held)):
             self._release(booking.reservation)
             return True
         holder = self._holder(booking)
         if held and (held.pod.uid, held.pod.namespace) == (holder.uid, holder.namespace):
             return True
         self._release(held)
-        if node not in ledger.rooms or not (held or self._has_room(booking)):
+        if node not in ledger.rooms or not (held or self._has_room(booking, self._without_claim())):
             return False
         request = holder.demand.request
         if (cards := ledger.nodes[node].assignment(request, booking.move.cards) if request else ()) is None:
@@ -123,12 +147,16 @@ class Bookings:
 
     def claim(self) -> bool:
         """Claims the room that the waiting pod has once the others have left. False if there would be none."""
-        ledger, pod, node = self._ledger, self.waiter, self._plan.goal.node
+        ledger, node, moved = self._ledger, self._plan.goal.node, {move.pod.uid for move in self._plan.moves}
+        pod = self.waiter
+        if self.setback:
+            pod, moved = self.under_way.heir if self.under_way else None, set()
         if pod is None or pod.uid in ledger.bound or pod.uid in ledger.reservations:
             return True
         if node not in ledger.rooms:
             return False
-        snapshot, moved = ledger.snapshot(), {move.pod.uid for move in self._plan.moves}
+        way_back = self.under_way.way_back if self.under_way else None
+        snapshot = ledger.snapshot(way_back.pod.uid if way_back else "")
         snapshot.vacate(node, [each for each in snapshot.tenants(node) if each.uid in moved or each.ends_at])
         try:
             place = self._placer.best(snapshot.within_quota(pod), [node], snapshot)
@@ -149,6 +177,7 @@ class Bookings:
 
     def close(self, index: int) -> None:
         booking = self.open.pop(index)
+        self._release(booking.way_back)
         self._release(booking.reservation)
         if booking is self.under_way:
             self.under_way = None
@@ -156,7 +185,8 @@ class Bookings:
     def close_all(self, *, but_under_way: bool = False) -> None:
         for index in [i for i, booking in self.open.items() if not (but_under_way and booking is self.under_way)]:
             self.close(index)
-        self._release(self._claim)
+        if not (but_under_way and self.setback):
+            self._release(self._claim)
         self.waiter = None
 
     def _consider(self, pod: Pod, booking: Booking, awaited: Awaited) -> None:
@@ -180,10 +210,26 @@ class Bookings:
             stand_in = replace(stand_in, demand=replace(old.demand, request=None), scope=old.scope)
         return replace(stand_in, priority=booking.priority)
 
-    def _has_room(self, booking: Booking) -> bool:
+    def _keep_way_back(self, booking: Booking) -> None:
+        ledger, old = self._ledger, booking.old
+        if self.setback or (booking.heir and booking.heir.uid in ledger.bound):
+            self._release(booking.way_back)
+        elif old and booking.way_back is None and old.uid not in ledger.bound and old.node in ledger.rooms:
+            # Only once: a stronger pod may take it.
+            stand_in = PodInfo(f"back-{old.uid}", "", old.name, "", _NO_DEMAND, old.grants, priority=old.priority)
+            booking.way_back = ledger.reserve(stand_in, old.node, (), Stage.BOOKED, math.inf)
+
+    def _is_usable(self, heir: PodInfo, booking: Booking) -> bool:
         node = booking.move.destination
-        # The waiting pod's claim overlaps pods that are leaving. Any other claim has taken the room.
-        snapshot = self._ledger.snapshot(self._claim.pod.uid if self._claim and self._ledger.holds(self._claim) else "")
+        snapshot = self._ledger.booked_room(heir, node)
+        return is_open_to(heir.demand, snapshot.room(node)) and self._has_room(booking, snapshot)
+
+    def _without_claim(self) -> Snapshot:
+        """The plan's own claim overlaps pods that are leaving. Any other claim has taken the room."""
+        return self._ledger.snapshot(self._claim.pod.uid if self._claim and self._ledger.holds(self._claim) else "")
+
+    def _has_room(self, booking: Booking, snapshot: Snapshot) -> bool:
+        node = booking.move.destination
         cards = {
             card.uuid: room for card, room in zip(snapshot.node(node).cards, snapshot.room(node).cards, strict=True)
         }

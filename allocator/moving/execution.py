@@ -226,8 +226,8 @@ class Execution:
         return Awaited(key, tuple(uid[:UID_PREFIX] for uid in alike), booking.grants, booking.priority)
 
     def _check_wanted(self) -> None:
-        if self.unwanted:
-            raise Stop(self.unwanted)
+        if reason := self.bookings.setback or self.unwanted:
+            raise Stop(reason)
 
     def _check_room(self) -> None:
         """Reserves whatever is not reserved. Raises Stop unless the moves still lead to the goal."""
@@ -244,6 +244,7 @@ class Execution:
     async def _await_binding(self, index: int, booking: Booking) -> None:
         bound = self._ledger.bound
         await self._await(booking, lambda: bool(booking.heir and booking.heir.uid in bound), "placed")
+        self.bookings.keep()
         await self._write_move(index, MoveProgress(Stage.REPLACED, _ref(booking), booking.awaited))
 
     async def _await_ready(self, index: int, booking: Booking) -> None:
@@ -267,6 +268,8 @@ class Execution:
 
     async def _await_goal(self) -> None:
         goal, bookings = self.plan.goal, self.bookings
+        if bookings.setback:
+            raise Stop(bookings.setback)
         check_emptying(self.plan, self._ledger)
         if goal.pod is None:
             return
@@ -289,6 +292,7 @@ class Execution:
                 return
             await self._lead()
             await asyncio.sleep(POLL_SECONDS)
+            bookings.keep()
 
     async def _end(self, reason: str) -> Progress | None:
         self.release()

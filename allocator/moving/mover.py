@@ -12,7 +12,7 @@ from allocator.moving.execution import POLL_SECONDS, Execution
 from allocator.moving.record import Record
 from allocator.moving.store import Store
 from allocator.scheduling.placer import Placer
-from allocator.scheduling.unschedulable import UnschedulablePods
+from allocator.scheduling.unschedulable import UnschedulablePods, Waiter
 from allocator.state.ledger import Ledger
 from gpuslice.core.errors import RUN_DOCTOR, GpusliceError
 from gpuslice.core.move_plan import MovePlan, Outcome, Progress, StoredPlan, stored_plan_of
@@ -60,6 +60,7 @@ class Mover:
         # Held while a plan is taken up or carried out.
         self._turn = asyncio.Lock()
         self._last: Progress | None = None
+        waiting.on_refused.append(self._refused)
 
     @property
     def is_busy(self) -> bool:
@@ -169,6 +170,10 @@ class Mover:
         if self._execution:
             self._execution.release()
         self._execution = None
+
+    def _refused(self, waiter: Waiter) -> None:
+        if self._execution:
+            self._execution.bookings.refused(waiter.pod.uid, waiter.nodes)
 
     def _observe(self, config_map: Json | None) -> None:
         self.stored = self._plan_in(config_map)

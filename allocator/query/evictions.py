@@ -31,7 +31,7 @@ def likely_plan(
 
     # 1. kube-scheduler proposes victims where other resources are short. If a card then fits, they go at once.
     short = [node for node in nodes if node not in roomy][:_NODES_TRIED]
-    proposed = (_evict_as_kube_scheduler(pod, node, trial) for node in short)
+    proposed = (_evict_as_kube_scheduler(pod, node, trial, ledger) for node in short)
     proposals = _found_in_time(with_whole_gangs(plan, pod, ledger, budgets) for plan in proposed)
     if accepted := [plan for plan in proposals if fits(within_quota, trial.room(plan.node))]:
         return min(accepted, key=lambda plan: (plan.harm[:2], plan.node))
@@ -48,7 +48,7 @@ def likely_plan(
     # 3. kube-scheduler then evicts for what is still missing.
     trial = snapshot.fork()
     trial.remove_pods(first.node, (*first.victims, *first.leaving))
-    rest = with_whole_gangs(_evict_as_kube_scheduler(pod, first.node, trial), pod, ledger, budgets)
+    rest = with_whole_gangs(_evict_as_kube_scheduler(pod, first.node, trial, ledger), pod, ledger, budgets)
     return first._replace(victims=first.victims + rest.victims) if rest else first
 
 
@@ -80,7 +80,7 @@ def _found_in_time(search: Iterable[Plan | None]) -> list[Plan]:
     return found
 
 
-def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot) -> Plan | None:
+def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot, ledger: Ledger) -> Plan | None:
     """Removes every weaker pod, then spares each that it can, the most important first. None if that is not enough."""
     weaker = [tenant for tenant in trial.tenants(node) if tenant.priority < pod.priority]
     trial.remove_pods(node, weaker)
@@ -92,4 +92,4 @@ def _evict_as_kube_scheduler(pod: PodInfo, node: str, trial: Snapshot) -> Plan |
         if not has_host_room(pod.demand, node, trial):
             trial.remove_pods(node, [tenant])
             victims.append(tenant)
-    return Plan(node, tuple(victim for victim in victims if victim.ends_at is None), ())
+    return Plan(node, tuple(victim for victim in victims if victim.ends_at is None and victim.uid in ledger.bound), ())

@@ -2,6 +2,7 @@
 
 import pytest
 
+from allocator.state.predicates import PREFERRED
 from gpuslice.core import names
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults import moves
@@ -9,13 +10,8 @@ from tests.faults.moves import card_of, deploy, emptying, making_room, onto, sto
 from tests.faults.webhook import refusing_eviction
 
 CARD_MIB = 16384
-PREFERS_A = {
-    "nodeAffinity": {
-        "preferredDuringSchedulingIgnoredDuringExecution": [
-            {"weight": 100, "preference": {"matchExpressions": [{"key": "likeable", "operator": "Exists"}]}}
-        ]
-    }
-}
+IS_A = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]}]}
+PREFERS_A = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": IS_A}]}}
 
 
 @pytest.fixture
@@ -65,7 +61,6 @@ def test_a_node_is_emptied_within_a_full_quota_and_a_budget_and_then_taken_last(
 
     assert [card_of(pod) for pod in moves.ready(cluster, "web")].count(card_of(kept)) == 3
     cluster.kubectl("delete", "quota", "full")
-    cluster.kubectl("label", "node", "a", "likeable=yes")
     cluster.create(gpu_pod("spread", 1024, annotations={names.POLICY: "spread"}))
     cluster.create(gpu_pod("choosy", 1024, affinity=PREFERS_A))
     cluster.create(gpu_pod("whole", CARD_MIB))
