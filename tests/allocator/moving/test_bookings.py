@@ -12,6 +12,7 @@ from allocator.moving.checks import Facts
 from allocator.moving.emptying import LINGER_SECONDS, Emptying
 from allocator.moving.execution import Execution
 from allocator.moving.record import Record
+from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import Scheduler
 from gpuslice.core import names
 from gpuslice.core.move_plan import (
@@ -28,7 +29,7 @@ from gpuslice.core.move_plan import (
 )
 from gpuslice.core.settings.install import Settings
 from tests.allocator.preemption.bench import Bench
-from tests.builders import bound, info_of, node, pod, tenant
+from tests.builders import bound, info_of, ledger_of, node, pod, tenant
 
 CARD = 16384
 NODES = ["a", "b"]
@@ -178,8 +179,8 @@ def test_the_freed_room_is_kept_for_its_pod_from_a_stronger_one_that_may_not_pre
     scene = under_way(whole := waiter(), goal=FOR_WHOLE)
     scene.end("old")
     assert scene.place(whole) is None, "the replacement may yet need that room"
-    assert scene.place(new := new_replica("new")) == "b-0"
-    scene.bind(new)
+    assert scene.place(new_replica("new")) == "b-0"
+    scene.bind(new_replica("new"))
     assert scene.place(waiter("strong", priority=5, preemptionPolicy="Never")) is None
     assert scene.place(whole) == "a-0"
 
@@ -275,19 +276,16 @@ def test_a_plan_of_another_time_is_refused(minutes, reason):
     assert reason in Scene().take_up(replace(plan, created=plan.created + timedelta(minutes=minutes)))
 
 
-def test_an_emptied_card_is_taken_last_until_its_time_is_over():
-    scene, now = Scene(spare=8192), int(time.time())
-    demand = info_of(pod("small", 4096), scene.ledger).demand
+def test_an_emptied_node_is_taken_last_until_its_time_is_over_or_it_is_used_again():
+    ledger, now = ledger_of(node("a", CARD), node("b", CARD)), int(time.time())
+    demand, placer = info_of(pod("small", 4096), ledger).demand, Placer(ledger)
 
-    def best(until):
-        emptying = Emptying(scene.ledger)
-        emptying.update([Emptied("b", ("b-0",), until), Emptied("removed", ("x",), until)])
-        found = scene.placer.best(demand, ["b"])
-        assert scene.placer.choices(demand, ["b"]) == [found]
-        return found.assignment
+    def choices(until):
+        Emptying(ledger).update([Emptied("a", ("a-0",), until), Emptied("removed", ("x",), until)])
+        return [each.node for each in placer.choices(demand, NODES)], placer.best(demand, NODES).node
 
-    assert best(now + LINGER_SECONDS) == ((1,),)
-    assert best(now - 1) == best(now + 100 * LINGER_SECONDS) == ((0,),)
-    Emptying(scene.ledger).begin("b", frozenset(["b-0", "b-1"]))
-    assert scene.placer.best(demand, NODES).node == "a"
-    assert scene.placer.best(demand, ["b"]).node == "b"
+    assert choices(now - 1) == choices(now + 100 * LINGER_SECONDS) == (NODES, "a")
+    assert choices(now + LINGER_SECONDS) == (["b"], "b")
+    assert placer.best(demand, ["a"]).node == "a"
+    ledger.observe_pod(tenant("needy", "a-0", 4096))
+    assert not ledger.emptying
