@@ -1,8 +1,10 @@
-"""Finds the nodes that Cluster Autoscaler counts as unready, because they have GPUs and list no nvidia.com/gpu."""
+"""Finds the nodes that Cluster Autoscaler counts as unready, and those that are not as their pool declares."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from allocator.state.info import NodeInfo
+from allocator.state.pool_shapes import differences
+from allocator.state.pools import pool_of
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.diagnosis import Diagnosis
 from gpuslice.core.names import WHOLE_GPU
@@ -23,8 +25,17 @@ _TOLERATED_PERCENT = 45
 
 
 async def check_autoscaler(survey: ClusterState) -> AsyncIterator[Diagnosis]:
-    for diagnosis in unready_to_autoscaler([survey.ledger.nodes[n].info for n in survey.ledger.rooms], survey.settings):
+    nodes, settings = [survey.ledger.nodes[name].info for name in survey.ledger.rooms], survey.settings
+    for diagnosis in (*unready_to_autoscaler(nodes, settings), *unlike_their_pools(nodes, settings)):
         yield diagnosis
+
+
+def unlike_their_pools(nodes: Sequence[NodeInfo], settings: Settings) -> Iterator[Diagnosis]:
+    for node in nodes:
+        if (pool := pool_of(node, settings)) and (found := differences(pool, node)):
+            problem = f"The node is not as pool {pool.name} declares: {'; '.join(map(str, found))}."
+            fix = f"Correct pools[{settings.pools.index(pool)}], or the wrong number of nodes may be asked for."
+            yield Diagnosis("pool-differs", problem, fix, (node.name,), only_a_warning=True)
 
 
 def unready_to_autoscaler(nodes: Sequence[NodeInfo], settings: Settings) -> Iterator[Diagnosis]:

@@ -4,7 +4,7 @@ import pytest
 
 from allocator.backends.native import NativeBackend
 from allocator.state.info import node_info
-from gpuslice.cli.doctor.autoscaler import unready_to_autoscaler
+from gpuslice.cli.doctor.autoscaler import unlike_their_pools, unready_to_autoscaler
 from gpuslice.core.settings.install import Settings, settings_from
 from gpuslice.sandbox.nodes import Node, parse_node
 
@@ -44,3 +44,12 @@ def test_it_says_whether_the_autoscaler_has_stopped(unready, others, verdict):
 def test_the_fix_names_what_these_settings_lack(settings, saying):
     (diagnosis,) = found([gpu_node("a")], settings_from(settings))
     assert saying in diagnosis.fix
+
+
+def test_a_node_that_is_not_as_its_pool_declares():
+    shape = {"gpus": 1, "model": "Simulated 16384MiB", "memoryMiB": 16384, "cpu": 8, "memory": "60Gi", "maxNodes": 3}
+    settings = settings_from({"pools": [{"name": "l4", "nodeSelector": ON_GKE, **shape}]})
+    nodes = (gpu_node("as-declared"), gpu_node("small", cpu="4"), gpu_node("in-no-pool", cpu="4", labels={}))
+    (diagnosis,) = unlike_their_pools([node_info(node.manifest(), NativeBackend()) for node in nodes], settings)
+    assert (diagnosis.code, diagnosis.nodes) == ("pool-differs", ("small",))
+    assert "cpu says 8, and the node has 4000m" in diagnosis.problem and "pools[0]" in diagnosis.fix
