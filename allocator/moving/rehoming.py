@@ -34,6 +34,7 @@ class Rehoming:
         self._snapshot, self._placer, self._nodes_of, self._effort = snapshot, placer, nodes_of, effort
         self._members: dict[str, Member] = {}
         self._fitting: dict[object, list[str]] = {}
+        self._most_free: dict[frozenset[str], int] = {}
         # The search for some pod's cards was cut short.
         self.gave_up = False
 
@@ -106,11 +107,20 @@ class Rehoming:
         return _is_wide(demand) or fits(demand, without_cards(room, self._snapshot.node(pod.node), held))
 
     def _fitting_nodes(self, demand: Demand, nodes: frozenset[str]) -> list[str]:
+        if nodes not in self._most_free:
+            cards = (card for node in nodes for card in self._snapshot.room(node).cards if card.takes_pods)
+            self._most_free[nodes] = max((card.free_mib for card in cards), default=0)
+            self._effort.steps += len(nodes) // _NODES_PER_STEP
+        # In a full cluster this settles most pods, however many sizes they come in.
+        if demand.request and any(
+            (c.share.memory_mib or 1) > self._most_free[nodes] for c in demand.request.containers
+        ):
+            return []
         if (demand, nodes) not in self._fitting:
             self._effort.steps += _STEPS_PER_POD + len(nodes) // _NODES_PER_STEP
             found = None
             with suppress(Unfinished):
-                found = self._placer.fitting(demand, nodes, self._snapshot) if nodes else []
+                found = self._placer.fitting(demand, nodes, self._snapshot)
             self.gave_up |= found is None
             self._fitting[demand, nodes] = [node for _, node in sorted((each.cost, each.node) for each in found or ())]
         return self._fitting[demand, nodes]
