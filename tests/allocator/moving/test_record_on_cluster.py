@@ -4,9 +4,9 @@ import pytest
 
 from allocator.moving.record import Deposed, Record, Withdrawn
 from allocator.moving.store import Store
-from gpuslice.core.move_plan import MoveProgress, Stage, stored_plan_of
+from gpuslice.core.move_plan import PLAN_KEY, MoveProgress, Stage, stored_plan_of
 from gpuslice.core.names import Install
-from gpuslice.kube.errors import Conflict
+from gpuslice.kube.move_plans import store_plan
 from gpuslice.kube.paths import object_path
 from tests.allocator.moving.test_bookings import plan_of
 
@@ -27,7 +27,9 @@ def test_only_the_latest_leader_writes_on_and_only_while_the_plan_stands(control
     def evicting(record):
         call(record.write(record.progress.with_move(0, MoveProgress(Stage.EVICTING))))
 
-    call(store.write_plan(plan, None))
+    metadata = {"name": INSTALL.settings_config_map, "namespace": INSTALL.namespace}
+    settings = control_plane.api.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
+    call(store_plan(control_plane.api.kube, INSTALL, plan))
     try:
         former, latest = take_up("first"), take_up("second")
         with pytest.raises(Deposed):
@@ -36,12 +38,11 @@ def test_only_the_latest_leader_writes_on_and_only_while_the_plan_stands(control
         evicting(latest)
         read = call(store.read())
         assert stored_plan_of(read, INSTALL).progress == latest.progress
-        call(store.write_plan(plan_of(), read))
-        with pytest.raises(Conflict):
-            call(store.write_plan(plan_of(), read))
+        control_plane.api.patch(PATH, {"data": {PLAN_KEY: plan_of().encode()}})
         with pytest.raises(Withdrawn):
             evicting(latest)
     finally:
         control_plane.api.delete(PATH)
+        control_plane.api.delete(control_plane.api.path_of(settings))
     with pytest.raises(Withdrawn):
         evicting(latest)
