@@ -6,6 +6,7 @@ from allocator.gangs.planning import Placed
 from allocator.state.info import PodInfo
 from allocator.state.room import Assignment
 from gpuslice.core.allocation import Allocation
+from gpuslice.core.move_plan import PlannedMove, PodRef
 
 
 class Move(NamedTuple):
@@ -18,6 +19,12 @@ class Move(NamedTuple):
     assignment: Assignment
     # The same cards by UUID, under the old pod's UID.
     allocation: Allocation
+
+    def planned(self) -> PlannedMove:
+        """The move as a stored plan has it."""
+        pod = self.pod
+        cards = {name: tuple(grant.uuid for grant in grants) for name, grants in self.allocation.containers.items()}
+        return PlannedMove(PodRef(pod.namespace, pod.name, pod.uid), pod.node, self.node, cards)
 
 
 class Stay(NamedTuple):

@@ -40,6 +40,11 @@ class Listing(NamedTuple):
 async def load_listing(kube: Kube, settings: Settings) -> Listing:
     pods: dict[str, Pod] = {}
     ledger, _ = await load_ledger(kube, settings, pods)
+    return await complete_listing(kube, ledger, pods)
+
+
+async def complete_listing(kube: Kube, ledger: Ledger, pods: dict[str, Pod]) -> Listing:
+    """Reads what a plan needs besides the ledger and the pods that `load_ledger` has kept."""
     listing = Listing(ledger, Placer(ledger), pods, [], {}, [])
     if await load_gang_sizes(kube, ledger, ledger.gangs.states):
         listing.hidden.append("pod groups")

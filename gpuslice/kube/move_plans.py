@@ -1,10 +1,13 @@
-"""Stores the one plan of moves. Of two writers at once, exactly one succeeds."""
+"""Stores and withdraws the one plan of moves. Of two writers at once, exactly one succeeds."""
+
+from collections.abc import Callable
 
 from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.move_plan import PLAN_KEY, PROGRESS_KEY, MovePlan, StoredPlan, stored_plan_of
 from gpuslice.core.names import Install
 from gpuslice.core.rawjson import Json
+from gpuslice.core.stored import FormatError
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Conflict, NotFound
 
@@ -59,3 +62,22 @@ async def _store(kube: Kube, install: Install, plan: MovePlan) -> Json:
         patch = kube.patch(moves_path(install), {"metadata": metadata, "data": data})
     written: Json = await patch
     return written
+
+
+async def withdraw_plan(kube: Kube, install: Install, is_meant: Callable[[StoredPlan], bool] | None = None) -> str:
+    """Deletes the plan unless it is over or is not the one meant. Returns what it was, or "" if nothing was deleted."""
+    while current := await kube.find(moves_path(install)):
+        try:
+            stored = stored_plan_of(current, install)
+        except FormatError:
+            what = "" if is_meant else "a plan that cannot be read"
+        else:
+            what = str(stored.plan) if stored and not stored.is_over and (not is_meant or is_meant(stored)) else ""
+        unchanged = {"preconditions": {"resourceVersion": current["metadata"]["resourceVersion"]}}
+        try:
+            if what:
+                await kube.delete(moves_path(install), unchanged)
+            return what
+        except (Conflict, NotFound):
+            continue
+    return ""

@@ -1,4 +1,4 @@
-"""Who may write the ConfigMap of moves. tests/cli/test_defrag_on_cluster.py has the same before a real API server."""
+"""Who may write the ConfigMap of moves. test_move_plans_on_cluster.py has the rights."""
 
 import asyncio
 from dataclasses import replace

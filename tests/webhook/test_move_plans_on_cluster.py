@@ -88,7 +88,10 @@ def no_serve(control_plane):
     """An install that has only its settings."""
     install = Install("outage", "outage")
     control_plane.create_namespace(install.namespace)
-    settings = control_plane.api.apply(whole(install, install.settings_config_map, release=None))
+    settings = find_object(
+        render(control_plane.binaries, {}, install=install), "ConfigMap", install.settings_config_map
+    )
+    control_plane.api.apply(settings)
     with ExitStack() as undo:
         for path in (control_plane.api.path_of(settings), moves_path(install)):
             undo.callback(control_plane.api.delete, path)

@@ -11,6 +11,7 @@ from allocator.query.listing import load_ledger
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.explain.gangs import note_waiting_gang, stated_gang, with_gang, with_members
 from gpuslice.cli.explain.kueue import held_pod, held_workload
+from gpuslice.cli.explain.moves import with_moves
 from gpuslice.cli.explain.placed import explain_placed, node_of
 from gpuslice.cli.explain.quotas import holders_named_in
 from gpuslice.cli.explain.rollouts import with_stall
@@ -46,6 +47,7 @@ from gpuslice.kube.client import Kube, Reply
 from gpuslice.kube.errors import Refused
 from gpuslice.kube.paths import object_path, pod_path
 
+_NORMAL_NEWS = ("Preempted", "MakingRoom")
 _MOST_EVENTS = 5
 _MOST_NODE_LINES = 30
 
@@ -106,7 +108,7 @@ def explain(
         # The explanation already holds what these say, or they are about a wait that is over.
         stale = ["FailedScheduling", "FailedCreate"]
         if not found or found["spec"].get("nodeName"):
-            stale += [NODE_REQUESTED, NODE_NOT_REQUESTED]
+            stale += [NODE_REQUESTED, NODE_NOT_REQUESTED, "MakingRoom"]
         news = [e for e in events if e.get("reason") not in stale][-_MOST_EVENTS:]
         return {
             "namespace": home,
@@ -132,7 +134,8 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
         if not waiting:
             placed = explain_placed(pod, settings, await node_of(kube, pod, settings))
             return await with_members(kube, pod, placed, settings)
-        ledger, _ = await load_ledger(kube, settings)
+        pods: dict[str, Pod] = {}
+        ledger, _ = await load_ledger(kube, settings, pods)
     except Refused as refusal:
         if refusal.status != 403:
             raise
@@ -149,7 +152,8 @@ async def _explain(kube: Kube, pod: Pod, release: str | None) -> Explanation:
     device_classes, budgets = await _if_allowed(kube, DEVICE_CLASSES), await unless_refused(list_budgets(kube), None)
     explanation = explain_waiting(pod, install, ledger, scheduler_trouble, device_classes, budgets)
     explanation = await with_gang(kube, pod, explanation, ledger, budgets)
-    return await with_stall(kube, pod, explanation, install, ledger)
+    explanation = await with_stall(kube, pod, explanation, install, ledger)
+    return await with_moves(kube, pod, explanation, install, ledger, pods)
 
 
 def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanation:
@@ -164,10 +168,12 @@ def _from_the_pod_alone(pod: Pod, waiting: bool, refusal: Refused) -> Explanatio
 
 
 async def _events(kube: Kube, namespace: str, selector: str) -> list[Json]:
-    """Lists Warnings, preemptions, whose type is Normal, and the last word on a new node, oldest first."""
+    """Lists Warnings, the news whose type is Normal, and the last word on a new node, oldest first."""
     events = sorted(await unless_refused(list_events(kube, namespace, selector), []), key=event_time)
     on_nodes = [e for e in events if e.get("reason") in (NODE_REQUESTED, NODE_NOT_REQUESTED)]
-    others = (e for e in events if e not in on_nodes and (e.get("type") == "Warning" or e.get("reason") == "Preempted"))
+    others = (
+        e for e in events if e not in on_nodes and (e.get("type") == "Warning" or e.get("reason") in _NORMAL_NEWS)
+    )
     return sorted((*others, *on_nodes[-1:]), key=event_time)
 
 

@@ -14,3 +14,8 @@ rules:
     resources: [configmaps]
     resourceNames: [{{ .Release.Name }}-settings]
     verbs: [get]
+  # To tell a slow move from an allocator that is down.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "gpuslice.scheduler" . }}]
+    verbs: [get]
