@@ -119,7 +119,9 @@ class Grower:
     async def _step(self) -> float:
         """Decides, acts and tells. Returns how long the decision took."""
         now, started, before = time.time(), time.monotonic(), self._decision
-        for each in self._existing.values():
+        # As of the same moment as the nodes, or one that comes during the decision would be asked for again.
+        existing = list(self._existing.values())
+        for each in existing:
             self._check_deadline(each, now)
         wants, decision = self._refused.wants(self._gangs.gangs), Decision()
         burst_ends = time.monotonic() + _BURST_SECONDS
@@ -128,7 +130,7 @@ class Grower:
                 await asyncio.sleep(0)
                 burst_ends = time.monotonic() + _BURST_SECONDS
         self._decision = decision
-        changes = plan_changes(self._existing.values(), decision, before, self._ledger, self._install, now)
+        changes = plan_changes(existing, decision, before, self._ledger, self._install, now)
         busy = time.monotonic() - started
         await self._apply(changes)
         await self._tell(wants, decision, before, now)

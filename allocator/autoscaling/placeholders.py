@@ -18,6 +18,7 @@ import orjson
 
 from allocator.autoscaling.nodes import admits_placeholder
 from allocator.autoscaling.planner import Decision
+from allocator.state.demand import PODS
 from allocator.state.info import DO_NOT_DISRUPT, REQUIRED, PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.node_state import NodeState
@@ -139,11 +140,12 @@ def plan_changes(
         fewest, most = sorted((decision.missing[name], before.missing[name]))
         own = [each for each in valid if each.pool == name and not each.is_keeper]
         starting = decision.starting.get(name, ())
-        asking = [each for each in own if not each.node or each.node in starting]
+        # The pod watch can show a node before the node watch does.
+        asking = [each for each in own if each.node in starting or each.node not in ledger.rooms]
         # Those with a node stay first, and then the oldest, or new demand would put the deadline off.
         kept += sorted(asking, key=lambda each: (not each.node, each.created, each.name))[:most]
         free = (each for number in count(1) if (each := f"{install.placeholder}-{name}-{number}") not in taken)
-        inherited = (each.created for each in own if each.is_astray(ledger) and each.node not in starting)
+        inherited = (each.created for each in own if each not in asking and each.is_astray(ledger))
         for each in islice(free, max(0, fewest - len(asking))):
             placeholders.append(New(each, pool, since=next(inherited, None)))
 
@@ -151,7 +153,10 @@ def plan_changes(
     open_nodes = dict(_open_nodes(growing, decision, ledger))
     keepers = {each.node: each for each in valid if each.is_keeper and each.node in open_nodes}
     staying = {*kept, *keepers.values()}
-    unkept = {node: pool for node, pool in open_nodes.items() if node not in keepers}
+    # kubelet would fail a keeper on a full node, where no placeholder fits either.
+    unkept = {
+        node: pool for node, pool in open_nodes.items() if node not in keepers and ledger.nodes[node].left(PODS) > 0
+    }
     first = [pod for node in open_nodes for pod in islice(_bound_tenants(ledger.nodes[node], ledger), 1)]
     nodes = (
         (n for n in ledger.nodes.values() if any(pool.selects(n.info.labels) for pool in growing)) if growing else ()

@@ -1,6 +1,7 @@
-"""`gpuslice cleanup`: removes what an uninstall leaves on nodes."""
+"""`gpuslice cleanup`: removes what an uninstall leaves on nodes, and any placeholder pods."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from gpuslice.cli.inspection.leftovers import (
     remove_leftovers,
 )
 from gpuslice.cli.inspection.terminal import Page, print_json, styled
+from gpuslice.cli.inspection.visible import unless_forbidden
 from gpuslice.cli.options import Context, Kubeconfig
 from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError, counted, listed, quoted
@@ -23,7 +25,7 @@ from gpuslice.core.objects import Node
 from gpuslice.core.rawjson import mapping
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError, NotFound
-from gpuslice.kube.paths import NODES, node_path
+from gpuslice.kube.paths import NODES, PODS, node_path, pod_path
 
 _WRITES_AT_ONCE = 16
 
@@ -41,6 +43,8 @@ class Request:
 @dataclass
 class Removals:
     removed: dict[str, Leftovers] = field(default_factory=dict)
+    # Placeholders and keepers, as NAMESPACE/NAME.
+    pods: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -71,13 +75,15 @@ def cleanup(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Remove what an uninstall leaves on nodes."""
+    """Remove what an uninstall leaves on nodes, and any placeholder pods."""
     request = Request(nodes or [], dry_run, force, former_plugins or bool(resources), resources or [], namespace)
     outcome = on_cluster(kubeconfig, context, lambda kube: _clean(kube, request))
     if output is Format.JSON:
         removed = [{"name": name, **vars(leftovers)} for name, leftovers in outcome.removed.items()]
         failed = [{"name": name, "error": error} for name, error in outcome.failed.items()]
-        print_json({"dryRun": dry_run, "nodes": removed, "failed": failed, "notes": outcome.notes})
+        print_json(
+            {"dryRun": dry_run, "nodes": removed, "pods": outcome.pods, "failed": failed, "notes": outcome.notes}
+        )
     else:
         _show(outcome, dry_run)
     raise typer.Exit(1 if outcome.failed else 0)
@@ -119,6 +125,8 @@ async def _clean(kube: Kube, request: Request) -> Removals:
             outcome.failed[node["metadata"]["name"]] = str(error)
 
     await asyncio.gather(*map(clean, nodes))
+    if scope.ours and not request.nodes:
+        await _delete_placeholders(kube, outcome, request.dry_run)
     outcome.removed = dict(sorted(outcome.removed.items()))
     returning = [name for name, leftovers in outcome.removed.items() if leftovers.may_return]
     if returning and not request.dry_run:
@@ -127,6 +135,23 @@ async def _clean(kube: Kube, request: Request) -> Removals:
             f"{listed(returning)}. Run this again after that."
         )
     return outcome
+
+
+async def _delete_placeholders(kube: Kube, outcome: Removals, dry_run: bool) -> None:
+    """Kubernetes deletes them with their PodTemplate, unless that was deleted with `--cascade=orphan`."""
+    selector = f"{names.NAME_LABEL}=gpuslice,{names.COMPONENT_LABEL}={names.PLACEHOLDER_COMPONENT}"
+    pods = await unless_forbidden(kube.list_all(PODS, {"labelSelector": selector}))
+    if pods is None:
+        outcome.notes.append("Placeholder pods were not looked for: you may not list the pods of all namespaces.")
+    for metadata in (pod["metadata"] for pod in pods or ()):
+        key = f"{metadata['namespace']}/{metadata['name']}"
+        options = {"preconditions": {"uid": metadata["uid"]}, "dryRun": ["All"] * dry_run}
+        try:
+            with suppress(NotFound):
+                await kube.delete(pod_path(metadata["namespace"], metadata["name"]), options)
+                outcome.pods.append(key)
+        except KubeError as error:
+            outcome.failed[key] = str(error)
 
 
 def _objection(installed: str, named_nodes: list[Node] | None) -> str | None:
@@ -159,7 +184,10 @@ def _show(outcome: Removals, dry_run: bool) -> None:
     if outcome.removed:
         nodes = counted(len(outcome.removed), "node")
         page.line(f"Would remove these from {nodes}; nothing was changed." if dry_run else f"Removed from {nodes}.")
-    elif not outcome.failed:
+    if outcome.pods:
+        pods = f"{counted(len(outcome.pods), 'placeholder pod')}: {listed(outcome.pods)}"
+        page.paragraph(f"Would delete {pods}." if dry_run else f"Deleted {pods}.")
+    if not (outcome.removed or outcome.pods or outcome.failed):
         page.line("Nothing to remove.")
     for note in outcome.notes:
         page.paragraph(note)

@@ -106,8 +106,8 @@ placeholders:
     tag: "3.10"
     digest: ""
     pullPolicy: IfNotPresent
-  resources:
-    requests: {cpu: 1m, memory: 16Mi}
+  # Only if a quota requires some. What they request is lost to a pod that needs all of a node.
+  resources: {}
 
 webhook:
   # The hook on plans of moves always waits 30.

@@ -66,6 +66,16 @@ def test_the_flow_schema_has_the_newest_version_that_the_cluster_serves(binaries
     assert schema["apiVersion"] == f"flowcontrol.apiserver.k8s.io/{served}"
 
 
+def test_only_an_install_with_pools_may_create_pods(binaries):
+    shape = {"gpus": 1, "model": "T4", "memoryMiB": 16384, "cpu": 8, "memory": "32Gi", "maxNodes": 4}
+    settings = {"pools": [{"name": "t4", "nodeSelector": {"pool": "t4"}, **shape}]}
+    objects, name = render(binaries, {"settings": settings, "imageRegistry": "mirror.example"}), Install().placeholder
+    assert grants(objects, name) == {("pods", "create"), ("pods", "delete"), ("podtemplates", "get")}
+    [container] = find_object(objects, "PodTemplate", name)["template"]["spec"]["containers"]
+    assert container["image"] == "mirror.example/pause:3.10"
+    assert not [obj for obj in render(binaries, {}) if obj["metadata"]["name"] == name]
+
+
 def test_on_openshift_the_plugin_may_be_privileged_and_the_platform_chooses_the_schedulers_user(binaries):
     def user(objects):
         return pod_spec(objects, "Deployment")["securityContext"].get("runAsUser")

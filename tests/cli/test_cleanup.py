@@ -4,6 +4,7 @@ from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError
 from gpuslice.kube.paths import node_path
 from tests.cli.support import gpu_node, hooks_path, node_keys, own_path, run, run_json
+from tests.cluster import gpu_pod
 
 OURS = {names.INVENTORY, names.CORDONED_GPUS, names.SLOT}
 FORMER = {"nvidia.com/gpu": "0", "aliyun.com/gpu-count": "0"}
@@ -41,6 +42,17 @@ def test_a_dry_run_lists_what_a_real_one_removes(uninstalled):
     assert node_keys(cluster, "live") == node_keys(cluster, "retired") == {*FORMER, *KEPT}
     assert "may come back" in done["notes"][0] and "retired" not in done["notes"][0]
     assert run(cluster.kubeconfig, "cleanup").stdout == "Nothing to remove.\n"
+
+
+def test_orphaned_placeholders_are_deleted(uninstalled):
+    cluster, install = uninstalled, names.Install()
+    labels = install.labels(names.PLACEHOLDER_COMPONENT)
+    cluster.create(gpu_pod("orphan", namespace=install.namespace, labels=labels, nodeSelector={"pool": "none"}))
+
+    assert run_json(cluster.kubeconfig, "cleanup", "--dry-run")["pods"] == ["gpuslice-system/orphan"]
+    assert run_json(cluster.kubeconfig, "cleanup", "retired")["pods"] == []
+    assert "Deleted 1 placeholder pod: gpuslice-system/orphan" in run(cluster.kubeconfig, "cleanup").stdout
+    assert not cluster.pods(install.namespace, f"{names.COMPONENT_LABEL}={names.PLACEHOLDER_COMPONENT}")
 
 
 def test_a_former_plugins_zeros_go_only_on_request(uninstalled):
