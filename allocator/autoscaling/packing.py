@@ -1,16 +1,16 @@
 """Packs waiting pods and gangs onto free room and imaginary pool nodes, with the real placer. Nothing is reserved."""
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import orjson
 
 from allocator.gangs.peers import Domains, Rules, Term, rules_among
 from allocator.gangs.planning import GangPlan, Member, plan_gang
-from allocator.scheduling.placer import Placer
+from allocator.scheduling.placer import Placer, Unfinished
+from allocator.state.demand import Demand
 from allocator.state.fit import fits
 from allocator.state.gangs import Waiting
 from allocator.state.ledger import Ledger
@@ -22,6 +22,12 @@ from gpuslice.core.settings.pools import Pool
 
 # Of a gang's members. The search for the fewest nodes plans a gang several times.
 _PLACED_BY_POLICY = 32
+
+T = TypeVar("T")
+# Work that pauses before each plan, so that admission can have the event loop, and returns its result at the end.
+Steps: TypeAlias = Generator[None, None, T]
+# Each member with the real nodes that it may use, and the pools.
+_Members: TypeAlias = Sequence[tuple[Member, frozenset[str]]]
 
 
 class Supply(NamedTuple):
@@ -78,18 +84,27 @@ class Packing:
 
     def add(self, want: Want) -> Outcome:
         """Places the want whole or not at all: on real nodes, else on imaginary ones, of which few are added."""
+        steps = self.adding(want)
+        try:
+            while True:
+                next(steps)
+        except StopIteration as end:
+            outcome: Outcome = end.value
+            return outcome
+
+    def adding(self, want: Want) -> Steps[Outcome]:
+        """`add`, a little at a time."""
         members = self._members(want)
         kind = (*((member.kind, pools) for member, pools in members), want.needed, want.avoided_pools)
         if kind in self._hopeless:
             return self._hopeless[kind]
-        if kind in self._need_new or not (plan := self._plan(members, want.needed, {})).fits:
+        if kind in self._need_new or not (plan := (yield from self._plan(members, want.needed, {}))).fits:
             self._need_new.add(kind)
-            if want.needed == 1:
-                members = [(member._replace(nodes=frozenset()), pools) for member, pools in members]
-            if (counts := self._cheapest(members, want)) is None:
-                self._hopeless[kind] = self._why_not(members, want.needed)
+            members = self._narrowed(members, want.needed)
+            if (counts := (yield from self._cheapest(members, want))) is None:
+                self._hopeless[kind] = yield from self._why_not(members, want.needed)
                 return self._hopeless[kind]
-            plan = self._plan(members, want.needed, counts)
+            plan = yield from self._plan(members, want.needed, counts)
         return self._take(plan, {member.pod.uid: member.rules for member, _ in members})
 
     def misfits(self, want: Want, pool: str, nodes: Sequence[str]) -> list[str]:
@@ -105,8 +120,7 @@ class Packing:
         meant = [member for member in kinds if runs_on(member, model.info.name, with_model)]
         return [node for node in nodes if any(node not in m.nodes or not runs_on(m, node, self._start) for m in meant)]
 
-    def _members(self, want: Want) -> list[tuple[Member, frozenset[str]]]:
-        """Each member with the real nodes that it may use, and the pools."""
+    def _members(self, want: Want) -> _Members:
         namespace = want.members[0].pod.namespace
         rules = rules_among([(each.spec, each.labels) for each in want.members], namespace)
 
@@ -145,18 +159,16 @@ class Packing:
 
     def _nodes_of(self, pool: str, count: int) -> list[str]:
         """The names of the pool's first imaginary nodes, which are made as they are needed."""
-        made = self._imaginary[pool]
-        while len(made) < count:
-            node = pool_node(self._supplies[pool].pool, self._ledger.settings, len(made) + 1)
-            self.snapshot.add_node(node)
-            self._pool_of[node.info.name] = pool
-            made.append(node.info.name)
+        made, declared = self._imaginary[pool], self._supplies[pool].pool
+        if nodes := [pool_node(declared, self._ledger.settings, n + 1) for n in range(len(made), count)]:
+            self.snapshot.add_nodes(nodes)
+            made += (node.info.name for node in nodes)
+            self._pool_of |= {node.info.name: pool for node in nodes}
         return made[:count]
 
-    def _plan(
-        self, members: Sequence[tuple[Member, frozenset[str]]], needed: int, counts: Mapping[str, int]
-    ) -> GangPlan:
+    def _plan(self, members: _Members, needed: int, counts: Mapping[str, int]) -> Steps[GangPlan]:
         """The plan on the real nodes, and on so many imaginary ones of each pool."""
+        yield
         domains = self._domains.get(members[0][0].pod.namespace, Domains())
 
         @cache
@@ -167,10 +179,25 @@ class Packing:
         widened = [member._replace(nodes=nodes_for(member.nodes, pools, member.rules)) for member, pools in members]
         return plan_gang(widened, self.snapshot, self._placer, needed, _PLACED_BY_POLICY)
 
-    def _cheapest(self, members: Sequence[tuple[Member, frozenset[str]]], want: Want) -> dict[str, int] | None:
+    def _narrowed(self, members: _Members, needed: int) -> _Members:
+        """Without the real nodes that have no room, which every further plan would look at again."""
+
+        @cache
+        def with_room(demand: Demand, nodes: frozenset[str]) -> frozenset[str]:
+            try:
+                return frozenset(each.node for each in self._placer.fitting(demand, nodes, self.snapshot))
+            except Unfinished:
+                return nodes
+
+        return [
+            (member._replace(nodes=with_room(member.pod.demand, member.nodes) if needed > 1 else frozenset()), pools)
+            for member, pools in members
+        ]
+
+    def _cheapest(self, members: _Members, want: Want) -> Steps[dict[str, int] | None]:
         """How many imaginary nodes of each pool the want is to be planned on. One pool grows, if one is enough."""
         in_use = {pool: count for pool, count in self.missing.items() if pool not in want.avoided_pools}
-        if in_use and self._plan(members, want.needed, in_use).fits:
+        if in_use and (yield from self._plan(members, want.needed, in_use)).fits:
             return in_use
         usable = frozenset[str]().union(*(pools for _, pools in members)) - want.avoided_pools
         most = {
@@ -178,23 +205,30 @@ class Packing:
             for name, supply in self._supplies.items()
             if name in usable and supply.most > self.missing[name]
         }
+        options = []
+        for pool, count in most.items():
+            if found := (yield from self._fewest(members, want.needed, in_use, {pool: count})):
+                options.append(found)
+        if not options and len(most) > 1 and want.needed > 1:
+            return (yield from self._fewest(members, want.needed, in_use, most))
+        return min(options, key=self._cost, default=None)
 
-        def fewest(raised: Mapping[str, int]) -> dict[str, int] | None:
-            counts = {**in_use, **raised}
-            if not self._plan(members, want.needed, counts).fits:
-                return None
-            # The dearest pool is spared first.
-            for pool in sorted(raised, key=lambda name: self._cost({name: self.missing[name] + 1}))[::-1]:
-                counts[pool] = bisect_left(
-                    range(raised[pool]),
-                    True,
-                    self.missing[pool] + (len(raised) == 1),
-                    key=lambda count: self._plan(members, want.needed, {**counts, pool: count}).fits,
-                )
-            return counts
-
-        alone = filter(None, (fewest({pool: count}) for pool, count in most.items()))
-        return min(alone, key=self._cost, default=None) or (fewest(most) if len(most) > 1 < want.needed else None)
+    def _fewest(
+        self, members: _Members, needed: int, in_use: Mapping[str, int], most: Mapping[str, int]
+    ) -> Steps[dict[str, int] | None]:
+        """Lowers each count of `most` for as long as the members fit, the dearest pool first."""
+        counts = {**in_use, **most}
+        if not (yield from self._plan(members, needed, counts)).fits:
+            return None
+        for pool in sorted(most, key=lambda name: self._cost({name: self.missing[name] + 1}))[::-1]:
+            least = self.missing[pool] + (len(most) == 1)
+            while least < counts[pool]:
+                middle = (least + counts[pool]) // 2
+                if (yield from self._plan(members, needed, {**counts, pool: middle})).fits:
+                    counts[pool] = middle
+                else:
+                    least = middle + 1
+        return counts
 
     def _cost(self, counts: Mapping[str, int]) -> tuple[int, int]:
         """The GPU memory of the nodes that have yet to be asked for, and then of all. No price is known."""
@@ -205,12 +239,15 @@ class Packing:
             total += (count - self.missing[name]) * pool.gpus * pool.memory_mib
         return unasked, total
 
-    def _why_not(self, members: Sequence[tuple[Member, frozenset[str]]], needed: int) -> Outcome:
+    def _why_not(self, members: _Members, needed: int) -> Steps[Outcome]:
         plenty = {pool: self.missing[pool] + needed for pool in self._supplies}
-        if (plan := self._plan(members, needed, plenty)).stuck:
+        if (plan := (yield from self._plan(members, needed, plenty))).stuck:
             return Outcome(over_quota=plan.snapshot.within_quota(plan.stuck.pod) != plan.stuck.pod.demand)
-        enough = (pool for pool in plenty if self._plan(members, needed, {pool: plenty[pool]}).fits)
-        return Outcome(held_back_by=tuple(enough) or tuple(self._by_pool({each.node for each in plan.placed})))
+        enough = []
+        for pool, count in plenty.items():
+            if (yield from self._plan(members, needed, {pool: count})).fits:
+                enough.append(pool)
+        return Outcome(held_back_by=tuple(enough or self._by_pool({each.node for each in plan.placed})))
 
     def _take(self, plan: GangPlan, rules: Mapping[str, Rules]) -> Outcome:
         for pod, node, assignment in plan.placed:

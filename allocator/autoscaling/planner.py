@@ -93,7 +93,7 @@ class GrowthPlanner:
     def steps(
         self, decision: Decision, wants: Mapping[Hashable, Want], asked: Mapping[str, int], now: float
     ) -> Iterator[None]:
-        """Fills in `decision` as `decide` does, one want at a time. The ledger may change between two steps."""
+        """Fills in `decision` as `decide` does, a little at a time. The ledger may change between two steps."""
         if not wants:
             return
         # 1. See what each pool has, and can still give.
@@ -111,10 +111,12 @@ class GrowthPlanner:
         packing = Packing(ledger, self._placer, start, supplies)
         decision.missing = packing.missing
 
+        yield
+
         # 2. Pack.
         for key, want in wants.items():
             with suppress(GpusliceError), confined("a waiting pod"):
-                outcome = decision.outcomes[key] = packing.add(self._informed(key, want, packing, idle))
+                outcome = decision.outcomes[key] = yield from packing.adding(self._informed(key, want, packing, idle))
                 decision.counted_on |= outcome.nodes
                 if not outcome.nodes and not outcome.new:
                     # It goes on waiting, so what is saved for it is lost to those after it.

@@ -245,10 +245,10 @@ def test_a_pod_that_does_not_take_its_new_node_gets_no_other_unless_someone_else
     assert world.decide(later=STUCK_SECONDS + 2) == {"t4": 1}
 
 
-def test_a_decision_outlasts_changes_to_the_ledger():
+def test_a_pod_that_is_bound_during_a_decision_is_counted_once():
     world, decision = World(pool_node("a", CARD), *(waiting(f"p{n}") for n in range(3))), Decision()
     for _ in world.planner.steps(decision, world.refused.wants({}), {}, NOW):
-        world.ledger.forget_node("uid-a")
+        world.add(tenant("p0", "a-0", CARD))
     assert len(decision.outcomes) == 3 and decision.missing == {"t4": 2}
 
 
