@@ -78,7 +78,9 @@ class Snapshot:
         if not self._is_current():
             raise RuntimeError("the ledger has changed since this snapshot was taken")
         rooms: Iterable[NodeRoom] = map(self._rooms.get, nodes, repeat(NO_ROOM))
-        if self._changed:
+        if len(nodes) < len(self._changed):
+            rooms = [self.room(name).shared() for name in nodes]
+        elif self._changed:
             rooms = map({name: room.shared() for name, room in self._changed.items()}.get, nodes, rooms)
         selector = demand.request.selector if demand.request else None
         if selector and (selector.use_uuids or selector.avoid_uuids):
