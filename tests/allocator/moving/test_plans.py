@@ -84,6 +84,24 @@ def test_pods_are_never_swapped():
     assert kept(plan) == {"x": "fits on no other card"} and plan.proven
 
 
+def test_no_replacement_takes_room_that_another_move_frees_on_the_same_node():
+    def plan(*spare_cards):
+        nodes = node("a", 10, 5, 1, allocatable={"cpu": 4}), node("b", *spare_cards)
+        pods = replica("x", "a-0", 5), replica("small", "a-0", 1), replica("hog", "a-1", 5, cpu=4)
+        return planner_of(*nodes, *pods).make_room(pod("w", {MEMORY: 10, "cpu": 1}))
+
+    assert not plan(5).reaches_goal
+    assert len(moved(plan(5, 5))) == 3
+
+
+def test_one_move_of_a_pod_with_several_cards_frees_them_all():
+    wide = replica("wide", ["b-0", "b-1", "b-2"], 5)
+    # The lower priority wins only if the search, which tries `a` first, knows that `b` may need just one move too.
+    pods = replica("x", "a-0", 1, priority=1), wide
+    planner = planner_of(*hosts("ab", 10, 10, 10), *pods)
+    assert list(moved(planner.make_room(pod("w", {COUNT: 3, MEMORY: 10})))) == ["wide"]
+
+
 def test_a_terminating_pod_needs_no_move_and_its_room_is_no_destination():
     ending = replica("ending", "a-0", 9)
     ending["metadata"]["deletionTimestamp"] = "2027-01-01T00:00:00Z"
