@@ -16,7 +16,8 @@ PREFERS_A = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": IS_A}]}}
 
 @pytest.fixture
 def four_cards(use_cluster):
-    cluster = use_cluster(nodes=[f"a=2x{CARD_MIB}", f"b=2x{CARD_MIB}"])
+    # Settings of its own, so that no other module meets a `serve` that remembers an emptied node.
+    cluster = use_cluster({"moveTimeoutSeconds": 60}, [f"a=2x{CARD_MIB}", f"b=2x{CARD_MIB}"])
     yield cluster
     wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "every booking to be released")
 
@@ -83,6 +84,31 @@ def test_nobody_is_evicted_unless_everybody_may_be_and_nobody_after_a_withdrawal
         wait_for(lambda: metric(cluster.sandbox.leader(), "gpuslice_card_pods") == 4, "the first pod to go")
     wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "the booking to be released")
     assert "deletionTimestamp" not in cluster.pod(second.pod.name)["metadata"]
+
+
+def test_it_stops_once_the_waiting_pod_has_gone_and_skips_a_pod_that_has_ended(four_cards):
+    cluster = four_cards
+    web = deploy(cluster, "web", 4)
+    first, second = (onto(pod, on("b", web)[0]) for pod in on("a", web))
+    cluster.create(gpu_pod("both", {"nvidia.com/gpu": 2, "nvidia.com/gpumem": CARD_MIB}))
+    cluster.wait_unschedulable("both")
+    cluster.plane.nodes.act(start_pods=False)
+    with stored(cluster, making_room(cluster.pod("both"), first, second)):
+        wait_stage(cluster, 0, "replaced")
+        cluster.delete("both")
+        cluster.plane.nodes.act()
+        ended = wait_over(cluster)
+    assert ended.reason == "default/both, which the room is for, has gone"
+    assert [move.stage for move in ended.moves] == ["ready", "waiting"]
+
+    (other,) = on("a", deploy(cluster, "other", 1))
+    cluster.plane.nodes.act(start_pods=False)
+    with stored(cluster, emptying(second, onto(other, on("b", web)[1]))):
+        wait_stage(cluster, 0, "replaced")
+        cluster.kubectl("delete", "deployment", "other", "--cascade=foreground")
+        cluster.plane.nodes.act()
+        ended = wait_over(cluster)
+    assert (ended.reason, [move.stage for move in ended.moves]) == ("", ["ready", "gone"])
 
 
 def test_it_stops_when_a_replacement_is_not_ready_and_one_that_is_kept_off_its_node_goes_elsewhere(use_cluster):
