@@ -91,7 +91,8 @@ def test_a_pool_grows_from_zero_to_the_nodes_needed(cluster):
 
     assert {cluster.wait_placed(f"half-{n}").node for n in range(3)} == {"t4-a", "t4-b"}
     wait_none_left(cluster)
-    assert metric(cluster.sandbox.leader(), "gpuslice_pool_node_requests_total", pool="t4", outcome="delivered") == 2
+    leader, requests = cluster.sandbox.leader(), "gpuslice_pool_node_requests_total"
+    wait_for(lambda: metric(leader, requests, pool="t4", outcome="delivered") == 2, "both nodes to be counted")
 
 
 def test_a_gang_gets_nodes_only_when_whole_and_no_placeholder_settles_on_its_empty_node(cluster):
