@@ -43,10 +43,10 @@ class Request:
 @dataclass
 class Removals:
     removed: dict[str, Leftovers] = field(default_factory=dict)
-    # Placeholders and keepers, as NAMESPACE/NAME.
-    pods: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Placeholders and keepers, as NAMESPACE/NAME.
+    pods: list[str] = field(default_factory=list)
 
 
 def cleanup(
