@@ -23,6 +23,8 @@ GANG_ATTEMPTS = Counter("gpuslice_gang_attempts", "Bookings of a gang's room, by
 GANG_EVICTIONS = Counter("gpuslice_gang_evicted_pods", "Pods evicted because the rest of their gang was not bound.")
 MOVED = Counter("gpuslice_moved_pods", "Pods evicted by a plan of moves.")
 MOVE_PLANS = Counter("gpuslice_move_plans", "Plans of moves that have ended, by outcome.", ["outcome"])
+CONSOLIDATIONS = Counter("gpuslice_consolidation_plans", "Plans to empty a pool's node, by outcome.", ["outcome"])
+CONSOLIDATION_MOVES = Counter("gpuslice_consolidation_moves", "Moves counted against consolidation's rate.")
 EXTENDER_FAILURES = Counter("gpuslice_extender_failures", "Extender calls that ended in an error.", ["verb"])
 EXTENDER_SECONDS = Histogram(
     "gpuslice_extender_duration_seconds",
@@ -41,6 +43,8 @@ PLACEHOLDERS = Gauge("gpuslice_pool_placeholders", "Pods that ask the autoscaler
 POOL_RESTING = Gauge("gpuslice_pool_resting", "1 while a pool that missed its deadline is not asked.", ["pool"])
 NODE_REQUESTS = Counter("gpuslice_pool_node_requests", "Requests for nodes, by how they ended.", ["pool", "outcome"])
 BOOKED_MOVES = Gauge("gpuslice_booked_moves", "Moves whose destination is reserved. Only the leader has any.")
+NODES_STAYING = Gauge("gpuslice_consolidation_nodes", "Nodes of pools that are not being emptied, by cause.", ["cause"])
+CONSOLIDATION_PAUSED = Gauge("gpuslice_consolidation_paused", "1 while no node is chosen, by cause.", ["cause"])
 WATCH_LAG = Gauge("gpuslice_watch_lag_seconds", "How long the ledger has had no working watch.", ["resource"])
 UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that cannot be read in full.", ["kind"])
 
@@ -48,6 +52,7 @@ UNREADABLE = Gauge("gpuslice_unreadable_objects", "Nodes and bound pods that can
 NOMINATIONS_USED, NOMINATIONS_WASTED = map(NOMINATIONS.labels, ("used", "wasted"))
 GANGS_PLACED, GANGS_ABORTED = map(GANG_ATTEMPTS.labels, ("placed", "aborted"))
 PLANS_DONE, PLANS_STOPPED = map(MOVE_PLANS.labels, ("done", "stopped"))
+CONSOLIDATIONS_DONE, CONSOLIDATIONS_STOPPED = map(CONSOLIDATIONS.labels, ("done", "stopped"))
 
 _CARD_GAUGES = {
     "gpuslice_card_memory_capacity_bytes": "Memory that pods may be granted on a card.",

@@ -11,6 +11,7 @@ from allocator.binding.binder import Binder
 from allocator.binding.fencing import void_older_bindings
 from allocator.binding.handshake.prebind import PreBind
 from allocator.binding.leadership import Leadership
+from allocator.consolidation.consolidator import Consolidator
 from allocator.extender import Extender
 from allocator.gangs.reasons import Cause
 from allocator.gangs.scheduler import GangScheduler
@@ -52,6 +53,9 @@ class Allocator:
         self.extender = Extender(kube, ledger, placer, leadership, self._binder, waiting, self._preemptor, view, gangs)
         self.mover = Mover(kube, install, ledger, placer, waiting, lambda: leadership.term)
         self.extender.before_filter.append(self.mover.before_filter)
+        self._consolidator = Consolidator(
+            kube, install, ledger, placer, self.mover, self._grower, waiting, gangs.unplaced, lambda: leadership.term
+        )
 
         classes = object_path("scheduling.k8s.io/v1", "priorityclasses")
         self._reflectors = {
@@ -89,6 +93,7 @@ class Allocator:
             tasks.create_task(self._saver.run())
             tasks.create_task(self._grower.run())
             tasks.create_task(self.mover.run())
+            tasks.create_task(self._consolidator.run())
             tasks.create_task(self.extender.nominator.run())
             tasks.create_task(self._expire())
 
@@ -112,6 +117,7 @@ class Allocator:
         for cause in Cause:
             metrics.WAITING_GANGS.labels(cause).set(gangs[cause] if leading else 0)
         self._grower.refresh_gauges()
+        self._consolidator.refresh_gauges()
         metrics.OVER_QUOTA.clear()
         for namespace, pods in over_quota.items():
             metrics.OVER_QUOTA.labels(namespace).set(pods)

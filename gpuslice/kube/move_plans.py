@@ -11,7 +11,7 @@ from gpuslice.core.stored import FormatError
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import Conflict, NotFound
 
-_APPLY_PATCH = "application/apply-patch+yaml"
+APPLY_PATCH = "application/apply-patch+yaml"
 _ATTEMPTS = 5
 
 
@@ -29,6 +29,12 @@ def moves_path(install: Install) -> str:
     return f"{config_maps_path(install)}/{install.moves_config_map}"
 
 
+async def owned_by_install(kube: Kube, install: Install) -> list[Json]:
+    """The owners of an object that the chart does not ship, so that nothing reverts it and an uninstall removes it."""
+    owner = (await kube.get(f"{config_maps_path(install)}/{install.settings_config_map}"))["metadata"]
+    return [{"apiVersion": "v1", "kind": "ConfigMap", "name": owner["name"], "uid": owner["uid"]}]
+
+
 async def store_plan(kube: Kube, install: Install, plan: MovePlan) -> Json:
     """Writes the plan in place of one that is over, and returns the ConfigMap. Raises AnotherPlanRuns."""
     for _ in range(_ATTEMPTS - 1):
@@ -43,17 +49,15 @@ async def _store(kube: Kube, install: Install, plan: MovePlan) -> Json:
     current = await kube.find(moves_path(install))
     if (stored := stored_plan_of(current, install)) and not stored.is_over:
         raise AnotherPlanRuns(stored)
-    # The chart does not ship the object, so nothing reverts it. The owner is what removes it at an uninstall.
-    owner = (await kube.get(f"{config_maps_path(install)}/{install.settings_config_map}"))["metadata"]
-    metadata = {
+    metadata: Json = {
         "name": install.moves_config_map,
         "labels": {names.MOVES: install.name},
-        "ownerReferences": [{"apiVersion": "v1", "kind": "ConfigMap", "name": owner["name"], "uid": owner["uid"]}],
+        "ownerReferences": await owned_by_install(kube, install),
     }
     if current is None:
         # RBAC can limit an apply to one name, unlike a POST. As each plan has its own manager, a second one conflicts.
         body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {PLAN_KEY: plan.encode()}}
-        patch = kube.patch(moves_path(install), body, _APPLY_PATCH, {"fieldManager": f"gpuslice-{plan.id}"})
+        patch = kube.patch(moves_path(install), body, APPLY_PATCH, {"fieldManager": f"gpuslice-{plan.id}"})
     else:
         metadata["resourceVersion"] = current["metadata"]["resourceVersion"]
         # What is in an object that admission has not seen must not come to count along with the label.

@@ -55,6 +55,8 @@ def scheduler_permissions(install: Install, settings: Settings, *, keeps_secret:
     if settings.pools:
         yield from _each("create delete", "pods", namespace=install.namespace)
         yield from _each("get", "podtemplates", install.placeholder, install.namespace)
+    if settings.consolidation.enabled:
+        yield from _each("get create patch", "configmaps", install.consolidation_config_map, install.namespace)
     if keeps_secret:
         yield from _each("create list watch patch", "secrets", install.certificate_secret, install.namespace)
     # One of each of the built-in roles that kube-scheduler needs.

@@ -104,6 +104,13 @@ rules:
     resources: [configmaps]
     resourceNames: [{{ .Release.Name }}-settings]
     verbs: [get]
+  {{- if include "gpuslice.isOn" (dig "enabled" false ($settings.consolidation | default dict)) }}
+  # What consolidation has done, for the next leader.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Release.Name }}-consolidation]
+    verbs: [get, create, patch]
+  {{- end }}
   {{- if include "gpuslice.usesOwnPlugin" . }}
   # To ask the device plugins what pods use.
   - apiGroups: [""]
