@@ -16,6 +16,7 @@ _COMMANDS = {
     "status": "status",
     "top": "top.command",
     "explain": "explain.command",
+    "plan": "plan.command",
     "defrag": "defrag.command",
     "doctor": "doctor.command",
     "verify": "verify.command",

@@ -1,0 +1,1 @@
+"""Answers questions of capacity on a snapshot: what would fit, beside what, and how much more."""

@@ -1,0 +1,1 @@
+"""`gpuslice plan`: questions of capacity, answered with nothing changed."""
