@@ -24,8 +24,10 @@ TARGET_LABELS = {"instance", "node"}
 
 
 @pytest.fixture(scope="module")
-def families(installed):
+def families(use_cluster):
     """The metric families of a real `serve` that has placed a pod and held one back, and the plugin's."""
+    shape = {"gpus": 1, "model": "T4", "memoryMiB": 16384, "cpu": 8, "memory": "32Gi", "maxNodes": 1}
+    installed = use_cluster({"pools": [{"name": "t4", "nodeSelector": {"pool": "t4"}, **shape}]})
     hard = {"limits.nvidia.com/gpumem": "2048", "limits.nvidia.com/gpucores": "100"}
     installed.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
     installed.create(gpu_pod("tenant", 1024))
