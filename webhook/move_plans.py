@@ -49,6 +49,16 @@ def check_write(review: Review, install: Install) -> tuple[list[Finding], MovePl
     return [], plan
 
 
+def access_question(user: Json, pod: PodRef) -> Json:
+    """The spec of a SubjectAccessReview that asks what the API server would if this user evicted the pod."""
+    eviction = {"verb": "create", "version": "v1", "resource": "pods", "subresource": "eviction"}
+    return {
+        "user": user.get("username"),
+        **{key: user.get(key) for key in ("uid", "groups", "extra")},
+        "resourceAttributes": {**eviction, "namespace": pod.namespace, "name": pod.name},
+    }
+
+
 class MovePlanGuard:
     def __init__(self, kube: Kube | None, install: Install) -> None:
         self._kube, self._install = kube, install
@@ -73,14 +83,8 @@ class MovePlanGuard:
     async def _may_evict(self, user: Json, pod: PodRef) -> bool:
         if self._kube is None:
             raise KubeError("it has no connection to the API server")
-        eviction = {"verb": "create", "version": "v1", "resource": "pods", "subresource": "eviction"}
-        question = {
-            "user": user.get("username"),
-            **{key: user.get(key) for key in ("uid", "groups", "extra")},
-            "resourceAttributes": {**eviction, "namespace": pod.namespace, "name": pod.name},
-        }
         async with self._turns:
-            answer = await self._kube.create(_ACCESS_REVIEWS, {"spec": question})
+            answer = await self._kube.create(_ACCESS_REVIEWS, {"spec": access_question(user, pod)})
         return mapping(answer, "status").get("allowed") is True
 
 

@@ -1,4 +1,4 @@
-"""`gpuslice cleanup`: removes what an uninstall leaves on nodes, and any placeholder pods."""
+"""`gpuslice cleanup`: removes what an uninstall leaves on nodes, and any placeholder pods and plans of moves."""
 
 import asyncio
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.inspection.installs import all_installs, read_settings
+from gpuslice.cli.inspection.installs import all_installs, full_name, labels_of, read_settings
 from gpuslice.cli.inspection.invocation import Format, Output, on_cluster
 from gpuslice.cli.inspection.leftovers import (
     NOT_IN_ANY_DIALECT,
@@ -21,11 +21,12 @@ from gpuslice.cli.inspection.visible import unless_forbidden
 from gpuslice.cli.options import Context, Kubeconfig
 from gpuslice.core import names
 from gpuslice.core.errors import GpusliceError, counted, listed, quoted
-from gpuslice.core.objects import Node
+from gpuslice.core.names import Install
+from gpuslice.core.objects import Node, Object
 from gpuslice.core.rawjson import mapping
 from gpuslice.kube.client import Kube
 from gpuslice.kube.errors import KubeError, NotFound
-from gpuslice.kube.paths import NODES, PODS, node_path, pod_path
+from gpuslice.kube.paths import NODES, PODS, node_path, object_path
 
 _WRITES_AT_ONCE = 16
 
@@ -47,6 +48,7 @@ class Removals:
     notes: list[str] = field(default_factory=list)
     # Placeholders and keepers, as NAMESPACE/NAME.
     pods: list[str] = field(default_factory=list)
+    config_maps: list[str] = field(default_factory=list)
 
 
 def cleanup(
@@ -75,15 +77,14 @@ def cleanup(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Remove what an uninstall leaves on nodes, and any placeholder pods."""
+    """Remove what an uninstall leaves on nodes, and any placeholder pods and plans of moves."""
     request = Request(nodes or [], dry_run, force, former_plugins or bool(resources), resources or [], namespace)
     outcome = on_cluster(kubeconfig, context, lambda kube: _clean(kube, request))
     if output is Format.JSON:
         removed = [{"name": name, **vars(leftovers)} for name, leftovers in outcome.removed.items()]
         failed = [{"name": name, "error": error} for name, error in outcome.failed.items()]
-        print_json(
-            {"dryRun": dry_run, "nodes": removed, "pods": outcome.pods, "failed": failed, "notes": outcome.notes}
-        )
+        deleted = {"pods": outcome.pods, "configMaps": outcome.config_maps}
+        print_json({"dryRun": dry_run, "nodes": removed, **deleted, "failed": failed, "notes": outcome.notes})
     else:
         _show(outcome, dry_run)
     raise typer.Exit(1 if outcome.failed else 0)
@@ -127,6 +128,7 @@ async def _clean(kube: Kube, request: Request) -> Removals:
     await asyncio.gather(*map(clean, nodes))
     if scope.ours and not request.nodes:
         await _delete_placeholders(kube, outcome, request.dry_run)
+        await _delete_plans(kube, outcome, request.dry_run)
     outcome.removed = dict(sorted(outcome.removed.items()))
     returning = [name for name, leftovers in outcome.removed.items() if leftovers.may_return]
     if returning and not request.dry_run:
@@ -143,15 +145,35 @@ async def _delete_placeholders(kube: Kube, outcome: Removals, dry_run: bool) -> 
     pods = await unless_forbidden(kube.list_all(PODS, {"labelSelector": selector}))
     if pods is None:
         outcome.notes.append("Placeholder pods were not looked for: you may not list the pods of all namespaces.")
-    for metadata in (pod["metadata"] for pod in pods or ()):
-        key = f"{metadata['namespace']}/{metadata['name']}"
+    outcome.pods = await _delete(kube, "pods", pods or [], outcome, dry_run)
+
+
+async def _delete_plans(kube: Kube, outcome: Removals, dry_run: bool) -> None:
+    """Likewise, they go with the settings' ConfigMap."""
+    found = await unless_forbidden(kube.list_all(object_path("v1", "configmaps"), {"labelSelector": names.MOVES}))
+    if found is None:
+        outcome.notes.append("Plans of moves were not looked for: you may not list the ConfigMaps of all namespaces.")
+    ours = [
+        each
+        for each in found or ()
+        if each["metadata"]["name"] == Install(labels_of(each)[names.MOVES]).moves_config_map
+    ]
+    outcome.config_maps = await _delete(kube, "configmaps", ours, outcome, dry_run)
+
+
+async def _delete(kube: Kube, plural: str, objects: list[Object], outcome: Removals, dry_run: bool) -> list[str]:
+    """Returns those that it has deleted, as NAMESPACE/NAME."""
+    deleted = []
+    for each in objects:
+        metadata = each["metadata"]
         options = {"preconditions": {"uid": metadata["uid"]}, "dryRun": ["All"] * dry_run}
         try:
             with suppress(NotFound):
-                await kube.delete(pod_path(metadata["namespace"], metadata["name"]), options)
-                outcome.pods.append(key)
+                await kube.delete(object_path("v1", plural, metadata["name"], metadata["namespace"]), options)
+                deleted.append(full_name(each))
         except KubeError as error:
-            outcome.failed[key] = str(error)
+            outcome.failed[full_name(each)] = str(error)
+    return deleted
 
 
 def _objection(installed: str, named_nodes: list[Node] | None) -> str | None:
@@ -184,10 +206,12 @@ def _show(outcome: Removals, dry_run: bool) -> None:
     if outcome.removed:
         nodes = counted(len(outcome.removed), "node")
         page.line(f"Would remove these from {nodes}; nothing was changed." if dry_run else f"Removed from {nodes}.")
-    if outcome.pods:
-        pods = f"{counted(len(outcome.pods), 'placeholder pod')}: {listed(outcome.pods)}"
-        page.paragraph(f"Would delete {pods}." if dry_run else f"Deleted {pods}.")
-    if not (outcome.removed or outcome.pods or outcome.failed):
+    for noun, deleted in (("placeholder pod", outcome.pods), ("ConfigMap", outcome.config_maps)):
+        if deleted:
+            page.paragraph(
+                f"{'Would delete' if dry_run else 'Deleted'} {counted(len(deleted), noun)}: {listed(deleted)}."
+            )
+    if not (outcome.removed or outcome.pods or outcome.config_maps or outcome.failed):
         page.line("Nothing to remove.")
     for note in outcome.notes:
         page.paragraph(note)

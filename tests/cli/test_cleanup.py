@@ -55,6 +55,16 @@ def test_orphaned_placeholders_are_deleted(uninstalled):
     assert not cluster.pods(install.namespace, f"{names.COMPONENT_LABEL}={names.PLACEHOLDER_COMPONENT}")
 
 
+def test_a_plan_of_moves_that_has_lost_its_owner_goes_too(changes, uninstalled):
+    for name in ("gone-moves", "not-ours"):
+        metadata = {"name": name, "namespace": "default", "labels": {names.MOVES: "gone"}}
+        changes.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
+
+    assert "Would delete 1 ConfigMap: default/gone-moves." in run(uninstalled.kubeconfig, "cleanup", "--dry-run").stdout
+    assert run_json(uninstalled.kubeconfig, "cleanup")["configMaps"] == ["default/gone-moves"]
+    assert uninstalled.kubectl("get", "configmaps", "-l", names.MOVES, "-o", "name").stdout == "configmap/not-ours\n"
+
+
 def test_a_former_plugins_zeros_go_only_on_request(uninstalled):
     run(uninstalled.kubeconfig, "cleanup", "--former-plugins", "live")
     assert node_keys(uninstalled, "live") == KEPT

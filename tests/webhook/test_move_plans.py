@@ -1,6 +1,7 @@
 """Who may write the ConfigMap of moves. test_move_plans_on_cluster.py has the rights."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,8 @@ import pytest
 from gpuslice.core.move_plan import Asker, Outcome
 from gpuslice.core.names import Install
 from tests.core.test_move_plan import PLAN, PROGRESS, config_map
-from webhook.move_plans import MovePlanGuard, check_write
-from webhook.review import Review
+from webhook.move_plans import MovePlanGuard, access_question, check_write
+from webhook.review import API_VERSION, Review, parse_review
 
 INSTALL = Install()
 OVER = replace(PROGRESS, outcome=Outcome.STOPPED)
@@ -73,3 +74,13 @@ def test_a_plan_is_denied_when_nobody_can_be_asked():
     outcome = asyncio.run(MovePlanGuard(None, INSTALL).validate(review(None, config_map())))
 
     assert "cannot tell who may evict" in outcome.denial()
+
+
+def test_the_question_has_all_that_an_authorizer_may_know_the_writer_by():
+    known_by = {"uid": "7", "groups": ["ops"], "extra": {"scopes": ["read-only"]}}
+    request = {"uid": "r", "kind": {"kind": "ConfigMap"}, "operation": "CREATE", "object": {}}
+    body = {"apiVersion": API_VERSION, "request": {**request, "userInfo": {"username": "ana", **known_by}}}
+
+    question = access_question(parse_review(json.dumps(body).encode()).user_info, PLAN.moves[0].pod)
+
+    assert question.items() >= {"user": "ana", **known_by}.items()

@@ -19,7 +19,7 @@ from tests.webhook.advice.following import alternatives, follow
 GROUPS = groups()
 # Modules whose text is no denial or warning about an object.
 OTHER_TEXT = {"metrics.py", "outcome.py", "review.py", "server.py", "previews.py", "vllm_servers.py"}
-# About no pod or workload. test_move_plans.py draws its denials, and test_defrag_on_cluster.py follows their advice.
+# About no pod or workload. test_move_plans.py and test_move_plans_on_cluster.py draw its denials.
 OTHER_TEXT.add("move_plans.py")
 _ONLY_IN_PREVIEWS = (
     *("no node offers a GPU yet", "the node offers no GPU", "what parameters set", "the room that "),
