@@ -172,7 +172,7 @@ class Grower:
         with suppress(NotFound, Conflict):
             await self._kube.delete(pod_path(self._install.namespace, each.name), options)
             if delivered:
-                self._planner.delivered(each.pool)
+                self._planner.delivered(each.pool, self._decision)
                 metrics.NODE_REQUESTS.labels(each.pool, "delivered").inc()
 
     async def _create_all(self, pods: list[New]) -> None:

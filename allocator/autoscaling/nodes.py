@@ -28,4 +28,10 @@ def is_starting(node: NodeState, pool: Pool, now: float) -> bool:
     """Whether the node is new and not ready yet. Once it is older than the pool's deadline, it is given up on."""
     is_new = now - node.info.created < pool.provision_seconds
     is_leaving = any(taint.key in _LEAVING for taint in node.info.taints)
-    return is_new and not is_leaving and is_empty(node) and not is_ready(node, pool)
+    return is_new and not is_leaving and is_empty(node) and not (is_ready(node, pool) and _is_complete(node, pool))
+
+
+def _is_complete(node: NodeState, pool: Pool) -> bool:
+    """Whether the node has the declared labels and resources. Other agents may add those after the cards are listed."""
+    info = node.info
+    return pool.labels.keys() <= info.labels.keys() and all(info.resources.get(name) for name in pool.resources)

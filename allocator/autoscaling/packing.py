@@ -1,7 +1,7 @@
 """Packs waiting pods and gangs onto free room and imaginary pool nodes, with the real placer. Nothing is reserved."""
 
 from collections import Counter
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from allocator.scheduling.placer import Placer, Unfinished
 from allocator.state.demand import Demand
 from allocator.state.fit import fits
 from allocator.state.gangs import Waiting
+from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
 from allocator.state.pools import pool_node
 from allocator.state.predicates import exclusions, labels_match
@@ -22,6 +23,7 @@ from gpuslice.core.settings.pools import Pool
 
 # Of a gang's members. The search for the fewest nodes plans a gang several times.
 _PLACED_BY_POLICY = 32
+_MADE_AT_ONCE = 128
 
 T = TypeVar("T")
 # Work that pauses before each plan, so that admission can have the event loop, and returns its result at the end.
@@ -48,10 +50,12 @@ class Want(NamedTuple):
     # The real nodes and the pools that have proved to be of no use to it.
     avoided_nodes: frozenset[str] = frozenset()
     avoided_pools: frozenset[str] = frozenset()
+    # For a member beyond its gang's size: the key of the gang, which must have a place first.
+    follows: Hashable = None
 
 
 class Outcome(NamedTuple):
-    """Where a want would go. With neither `nodes` nor `new`, it has no place."""
+    """Where a want would go."""
 
     # Real nodes.
     nodes: frozenset[str] = frozenset()
@@ -60,6 +64,10 @@ class Outcome(NamedTuple):
     # The pools that would hold it if their supply were not too small, or it did not avoid them.
     held_back_by: tuple[str, ...] = ()
     over_quota: bool = False
+
+    @property
+    def has_place(self) -> bool:
+        return bool(self.nodes or self.new)
 
 
 class Packing:
@@ -107,18 +115,21 @@ class Packing:
             plan = yield from self._plan(members, want.needed, counts)
         return self._take(plan, {member.pod.uid: member.rules for member, _ in members})
 
-    def misfits(self, want: Want, pool: str, nodes: Sequence[str]) -> list[str]:
-        """The real nodes that some member could not use by itself, though an imaginary one of the pool takes it."""
+    def misfits(self, want: Want, pool: str, nodes: Sequence[NodeInfo]) -> list[NodeInfo]:
+        """The real nodes that some member could not have to itself, though an imaginary one of the pool takes it."""
+        model, trial = pool_node(self._supplies[pool].pool, self._ledger.settings), self._start.fork()
+        trial.add_node(model)
+        for node in nodes:
+            if tenants := [pod for pod in trial.tenants(node.name) if pod.grants]:
+                trial.remove_pods(node.name, tenants)
 
-        def runs_on(member: Member, name: str, snapshot: Snapshot) -> bool:
+        def runs_on(member: Member, name: str) -> bool:
             demand = member.pod.demand
-            return snapshot.has_host_room(demand, name) and fits(demand, snapshot.room_seen_by(demand, name))
+            return trial.has_host_room(demand, name) and fits(demand, trial.room_seen_by(demand, name))
 
-        model, with_model = pool_node(self._supplies[pool].pool, self._ledger.settings), self._start.fork()
-        with_model.add_node(model)
         kinds = {member.kind: member for member, pools in self._members(want) if pool in pools}.values()
-        meant = [member for member in kinds if runs_on(member, model.info.name, with_model)]
-        return [node for node in nodes if any(node not in m.nodes or not runs_on(m, node, self._start) for m in meant)]
+        meant = [member for member in kinds if runs_on(member, model.info.name)]
+        return [node for node in nodes if not all(node.name in m.nodes and runs_on(m, node.name) for m in meant)]
 
     def _members(self, want: Want) -> _Members:
         namespace = want.members[0].pod.namespace
@@ -169,6 +180,10 @@ class Packing:
     def _plan(self, members: _Members, needed: int, counts: Mapping[str, int]) -> Steps[GangPlan]:
         """The plan on the real nodes, and on so many imaginary ones of each pool."""
         yield
+        for pool, count in counts.items():
+            while (made := len(self._imaginary[pool])) + _MADE_AT_ONCE < count:
+                self._nodes_of(pool, made + _MADE_AT_ONCE)
+                yield
         domains = self._domains.get(members[0][0].pod.namespace, Domains())
 
         @cache
@@ -240,12 +255,13 @@ class Packing:
         return unasked, total
 
     def _why_not(self, members: _Members, needed: int) -> Steps[Outcome]:
-        plenty = {pool: self.missing[pool] + needed for pool in self._supplies}
+        usable = frozenset[str]().union(*(pools for _, pools in members))
+        plenty = {pool: self.missing[pool] + needed for pool in self._supplies if pool in usable}
         if (plan := (yield from self._plan(members, needed, plenty))).stuck:
             return Outcome(over_quota=plan.snapshot.within_quota(plan.stuck.pod) != plan.stuck.pod.demand)
         enough = []
         for pool, count in plenty.items():
-            if (yield from self._plan(members, needed, {pool: count})).fits:
+            if len(plenty) == 1 or (yield from self._plan(members, needed, {pool: count})).fits:
                 enough.append(pool)
         return Outcome(held_back_by=tuple(enough or self._by_pool({each.node for each in plan.placed})))
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from allocator.autoscaling.nodes import is_empty, is_ready, is_starting
 from allocator.autoscaling.packing import Outcome, Packing, Supply, Want
 from allocator.scheduling.placer import Placer, Unfinished
+from allocator.state.info import NodeInfo
 from allocator.state.ledger import Ledger
-from allocator.state.node_state import NodeState
 from allocator.state.pools import nodes_by_pool
 from allocator.state.room import NO_ROOM
 from allocator.state.snapshot import Snapshot
@@ -49,8 +49,8 @@ class _Lessons:
     has_room_since: float | None = None
     nodes: frozenset[str] = frozenset()
     avoided_nodes: frozenset[str] = frozenset()
-    # By pool: a node that came while it waited, and that it could not use.
-    useless: dict[str, str] = field(default_factory=dict)
+    # By pool: a new node that it could not use.
+    useless: dict[str, NodeInfo] = field(default_factory=dict)
 
 
 class GrowthPlanner:
@@ -73,12 +73,15 @@ class GrowthPlanner:
         self._misses[pool.name] += 1
         return True
 
-    def delivered(self, pool: str) -> None:
-        del self._misses[pool]
+    def delivered(self, pool: str, decision: Decision) -> None:
+        """Forgets the pool's misses, unless it still lacks nodes: it may never give enough for a gang."""
+        if not decision.missing[pool]:
+            del self._misses[pool]
 
     def useless_node(self, key: Hashable, pool: str) -> str:
         """The pool's new node that this want could not use, or nothing."""
-        return self._lessons[key].useless.get(pool, "") if key in self._lessons else ""
+        node = self._lessons[key].useless.get(pool) if key in self._lessons else None
+        return node.name if node else ""
 
     def forget(self, key: Hashable) -> None:
         self._lessons.pop(key, None)
@@ -104,7 +107,7 @@ class GrowthPlanner:
             starting = decision.starting[pool.name] = {n.info.name for n in nodes if is_starting(n, pool, now)}
             more = 0 if self.is_resting(pool.name, now) else max(0, pool.max_nodes - len(nodes))
             supplies.append(Supply(pool, len(starting) + more, max(len(starting), asked.get(pool.name, 0))))
-            idle[pool.name] = [node for node in nodes if is_empty(node) and is_ready(node, pool)]
+            idle[pool] = [n.info for n in nodes if is_empty(n) and is_ready(n, pool) and n.info.name not in starting]
         start = self._without_leavers(now)
         # Imaginary nodes stand for those that are starting.
         start = start.fork({name: NO_ROOM for starting in decision.starting.values() for name in starting})
@@ -115,10 +118,13 @@ class GrowthPlanner:
 
         # 2. Pack.
         for key, want in wants.items():
+            if want.follows and not decision.outcomes.get(want.follows, Outcome()).has_place:
+                continue
             with suppress(GpusliceError), confined("a waiting pod"):
-                outcome = decision.outcomes[key] = yield from packing.adding(self._informed(key, want, packing, idle))
+                informed = self._informed(key, want, packing, idle, now)
+                outcome = decision.outcomes[key] = yield from packing.adding(informed)
                 decision.counted_on |= outcome.nodes
-                if not outcome.nodes and not outcome.new:
+                if not outcome.has_place:
                     # It goes on waiting, so what is saved for it is lost to those after it.
                     saved = filter(None, (ledger.saved.pods.get(each.pod.uid) for each in want.members))
                     packing.snapshot.set_aside(saved, want.members[0].pod.demand)
@@ -142,20 +148,30 @@ class GrowthPlanner:
                 snapshot.vacate(pod.node, [pod])
         return snapshot
 
-    def _informed(self, key: Hashable, want: Want, packing: Packing, idle: Mapping[str, list[NodeState]]) -> Want:
+    def _informed(
+        self, key: Hashable, want: Want, packing: Packing, idle: Mapping[Pool, list[NodeInfo]], now: float
+    ) -> Want:
         """The want, with the nodes and pools that are of no use to it."""
         lessons, nodes = self._lessons.get(key) or _Lessons(), self._ledger.nodes
-        want = want._replace(avoided_nodes=lessons.avoided_nodes)
-        # A node that others have taken was not added in vain, and may have been the pod's but for them.
-        useless = {pool: node for pool, node in lessons.useless.items() if node not in nodes or is_empty(nodes[node])}
         since = max(each.pod.created for each in want.members)
-        for pool in idle.keys() - useless.keys():
-            new = [node for node in idle[pool] if node.info.created >= since]
-            misfits = packing.misfits(want, pool, [node.info.name for node in new]) if new else []
+
+        def still_holds(pool: str, node: NodeInfo) -> bool:
+            if node.created < since or node.name not in nodes:
+                return node.created >= since
+            # A node that others have taken may have been the pod's but for them.
+            refused = lessons.avoided_nodes if is_empty(nodes[node.name]) else frozenset()
+            return bool(packing.misfits(want._replace(avoided_nodes=refused), pool, [node]))
+
+        useless = {pool: node for pool, node in lessons.useless.items() if still_holds(pool, node)}
+        want = want._replace(avoided_nodes=lessons.avoided_nodes)
+        for pool in (pool for pool in idle if pool.name not in useless):
+            # One from just before the pod counts for a while, or a pod that is created again and again would add many.
+            new = [node for node in idle[pool] if node.created >= min(since, now - pool.provision_seconds)]
+            misfits = packing.misfits(want, pool.name, new) if new else []
             # One node with a bad card says nothing about the next.
-            sound = [name for name in misfits if all(card.usable for card in packing.snapshot.room(name).cards)]
+            sound = [node for node in misfits if all(card.usable for card in packing.snapshot.room(node.name).cards)]
             if sound or len(misfits) > 1:
-                useless[pool] = min(sound or misfits)
+                useless[pool.name] = max(sound or misfits, key=lambda node: (node.created, node.name))
         if useless != lessons.useless:
             lessons.useless, self._lessons[key] = useless, lessons
         return want._replace(avoided_pools=frozenset(useless))

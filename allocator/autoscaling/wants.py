@@ -59,7 +59,7 @@ class RefusedPods:
         for uid, each in self.pods.items():
             if not (each.pod.gang and gangs.size(each.pod.gang)) and self._is_free(each):
                 found[uid] = Want((each,))
-        ranked = sorted(found.items(), key=lambda item: _rank(item[1]))
+        ranked = sorted(found.items(), key=lambda item: max(_rank(item[1]), _rank(found.get(item[1].follows, item[1]))))
         return {key: want for key, want in ranked if not _is_tied_to_a_node(want)}
 
     def _of_gang(self, gang: Gang, size: int, unplaced: UnplacedGang | None) -> dict[Hashable, Want]:
@@ -70,7 +70,9 @@ class RefusedPods:
         ready = [each for each in need.ready if self._is_free(each)]
         if (need.missing and not unplaced) or len(ready) < needed or why_too_intricate(ready, {}, self._ledger):
             return {}
-        alone: dict[Hashable, Want] = {each.pod.uid: Want((each,)) for each in ready[needed:]}
+        alone: dict[Hashable, Want] = {
+            each.pod.uid: Want((each,), follows=gang if needed else None) for each in ready[needed:]
+        }
         return {gang: Want(ready[:needed], needed), **alone} if needed else alone
 
     def _is_free(self, each: Waiting) -> bool:

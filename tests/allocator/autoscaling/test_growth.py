@@ -1,6 +1,7 @@
 """What the pools are asked for, and which pods ask, with no cluster."""
 
 import random
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
@@ -21,6 +22,7 @@ CARD = 16384
 INSTALL = names.Install()
 TEMPLATE = {"metadata": {"name": "template", "uid": "uid-template"}, "template": {"spec": {"containers": []}}}
 HOSTNAME = "kubernetes.io/hostname"
+NIC = "example.com/nic"
 
 
 def pool(name="t4", **more):
@@ -243,6 +245,52 @@ def test_a_pod_that_does_not_take_its_new_node_gets_no_other_unless_someone_else
     assert world.decide(later=STUCK_SECONDS + 1) == {} and not world.decision.counted_on
     world.add(tenant("faster", "a-0", CARD))
     assert world.decide(later=STUCK_SECONDS + 2) == {"t4": 1}
+
+
+@pytest.mark.parametrize(
+    ("declared", "asked", "late"),
+    [
+        ({"labels": {"rack": "a"}}, {"nodeSelector": {"rack": "a"}}, ("metadata", "labels", "rack", "a")),
+        ({"resources": {NIC: 1}}, {"limits": {MEMORY: CARD, NIC: 1}}, ("status", "allocatable", NIC, "1")),
+    ],
+)
+def test_a_node_is_starting_until_it_has_what_its_pool_declares(declared, asked, late):
+    world = World(*gang(3, 3, **asked), first := pool_node("a", CARD, age=0), pools=[pool(**declared)])
+    assert world.decide() == {"t4": 3} and world.decision.starting == {"t4": {"a"}}
+    assert world.decide(later=900) == {}
+    part, field, key, value = late
+    first[part][field][key] = value
+    world.add(first)
+    assert world.decide(later=901) == {"t4": 2}
+
+
+def test_a_node_that_is_too_small_stays_a_lesson_when_another_pod_uses_it():
+    world = World(waiting("p0"), pool_node("a", CARD - 1, age=0))
+    assert world.decide() == {}
+    world.add(tenant("small", "a-0", 1024))
+    assert world.decide() == {}
+
+
+@pytest.mark.parametrize("card", [CARD - 1, CARD], ids=["too small", "not taken"])
+def test_a_pod_that_is_created_again_gets_no_further_node_while_the_last_is_new(card):
+    world = World(pool_node("a", card, age=300), waiting("p0"))
+    assert [world.decide(later=later) for later in (0, STUCK_SECONDS, STUCK_SECONDS + 1)] == [{}] * 3
+    assert "added a, which this pod could not use" in world.told("p0")
+    assert world.decide(later=601) == {"t4": 1}
+
+
+@pytest.mark.parametrize(("most", "missing"), [(2, {}), (3, {"t4": 3}), (4, {"t4": 4})])
+def test_members_beyond_a_gangs_size_get_nodes_only_after_it(most, missing):
+    world = World(*gang(4, 3), pools=[pool(maxNodes=most)])
+    assert world.decide() == missing
+
+
+def test_a_pool_that_gives_only_some_of_the_nodes_also_rests_for_longer():
+    world = World(waiting("p0"))
+    for now, missing, is_longer in ((NOW, 1, False), (NOW + 5000, 1, True), (NOW + 10_000, 0, False)):
+        world.planner.delivered("t4", Decision(Counter(t4=missing)))
+        world.planner.missed_deadline(world.pools["t4"], now)
+        assert world.planner.is_resting("t4", now + 900) == is_longer
 
 
 def test_a_pod_that_is_bound_during_a_decision_is_counted_once():

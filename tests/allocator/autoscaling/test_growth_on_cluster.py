@@ -1,5 +1,6 @@
 """The tests play the autoscaler: they add a node for each placeholder that the real default scheduler cannot place."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from gpuslice.core.pods import was_refused
 from gpuslice.core.rawjson import annotations_of
 from gpuslice.kube.paths import node_path, object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
+from tests.builders import PERCENT
 from tests.cluster import gpu_pod, metric, wait_for
 
 SYSTEM = names.Install().namespace
@@ -93,6 +95,14 @@ def test_a_pool_grows_from_zero_to_the_nodes_needed(cluster):
     wait_none_left(cluster)
     leader, requests = cluster.sandbox.leader(), "gpuslice_pool_node_requests_total"
     wait_for(lambda: metric(leader, requests, pool="t4", outcome="delivered") == 2, "both nodes to be counted")
+
+
+def test_admission_goes_by_the_pools_while_they_have_no_node(cluster):
+    admitted = cluster.create(waiting_pod("half", {PERCENT: 50}), dry_run=True)
+    assert admitted["spec"]["containers"][0]["resources"]["limits"][names.TOTAL_MEMORY] == "8Gi"
+    for mib, words in ((16384, "it would wait for 1 new node of pool t4"), (16385, "Pools considered: dry, t4")):
+        manifest = json.dumps(waiting_pod("whole", mib))
+        assert words in cluster.kubectl("create", "--dry-run=server", "-f", "-", stdin=manifest, check=False).stderr
 
 
 def test_a_gang_gets_nodes_only_when_whole_and_no_placeholder_settles_on_its_empty_node(cluster):
