@@ -51,7 +51,7 @@ class Ledger:
         self.tenancy_version = 0
         # Called with a node's name when something may fit there that did not before.
         self.on_room_freed: list[Callable[[str], None]] = []
-        # Called when a node is uncordoned.
+        # Called when a node is uncordoned, and when a GPU node joins or loses a taint.
         self.on_uncordoned: list[Callable[[], None]] = []
         # Called once for each pod, when it is first seen bound.
         self.on_pod_bound: list[Callable[[PodInfo], None]] = []
@@ -151,10 +151,11 @@ class Ledger:
         self._card_sizes += self._sizes_of(facts)
         self._card_sizes -= self._sizes_of(state.info)
         uncordoned = bool(facts.uid) and state.info.unschedulable and not facts.unschedulable
+        opened = bool(facts.cards) and not (state.info.cards and set(state.info.taints) <= set(facts.taints))
         state.info = facts
         self.nodes_version += 1
         self._changed(state, freed=True)
-        for listener in self.on_uncordoned if uncordoned else ():
+        for listener in self.on_uncordoned if uncordoned or opened else ():
             listener()
         for pod in list(state.tenants.values()):
             if any(map(_is_unsized, pod.grants)) and pod.uid in self.bound:
