@@ -27,7 +27,7 @@ EVICT = [{"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]
 @pytest.fixture
 def changes(use_cluster):
     """Four cards that each hold one 4 GiB replica, and a pod that waits for a whole card."""
-    cluster = use_cluster(nodes=[f"a=2x{WHOLE}", f"b=2x{WHOLE}"])
+    cluster = use_cluster(nodes=[f"left=2x{WHOLE}", f"right=2x{WHOLE}"])
     assert len(set(map(card_of, deploy(cluster, "web", 4)))) == 4
     cluster.create(gpu_pod("train", WHOLE))
     cluster.wait_unschedulable("train")
@@ -67,14 +67,20 @@ def test_one_move_lets_a_whole_card_pod_run_once_the_user_has_the_rights(changes
     assert card_of(cluster.wait_running("train")) == move["from"]["cards"][0]["uuid"]
     cards = [card_of(pod) for pod in ready(cluster, "web")]
     assert (len(cards), cards.count(move["to"]["cards"][0]["uuid"])) == (4, 2)
+
+    alone = next(card for card in cards if cards.count(card) == 1)
+    assert run_json(ops, "defrag", "--card", alone, "--apply")["applied"]["outcome"] == "done"
+    # This also ends the sparing of that card, which the next test would inherit.
+    cluster.create(gpu_pod("next", WHOLE))
+    assert card_of(cluster.wait_running("next")) == alone
     cluster.assert_not_overbooked()
 
 
 def test_a_plan_that_stops_or_is_interrupted_says_why_and_only_one_runs(changes):
     cluster, admin = changes.cluster, changes.cluster.kubeconfig
-    _, second = (move["name"] for move in run_json(admin, "defrag", "--node", "a")["moves"])
+    _, second = (move["name"] for move in run_json(admin, "defrag", "--node", "left")["moves"])
     with refusing_eviction(cluster, second):
-        stopped = run(admin, "defrag", "--node", "a", "--apply", "-o", "json")
+        stopped = run(admin, "defrag", "--node", "left", "--apply", "-o", "json")
     assert stopped.exit_code == 1
     assert f"gpuslice: stopped after 0 of 2 moves: default/{second} may not be evicted" in stopped.stderr
     assert json.loads(stopped.stdout)["applied"]["outcome"] == "stopped"
@@ -90,7 +96,7 @@ def test_a_plan_that_stops_or_is_interrupted_says_why_and_only_one_runs(changes)
             assert "is making room for it" in run(admin, "explain", "train").stdout
             assert "MakingRoom: Plan" in run(tenant, "explain", "train").stdout
             with pytest.raises(GpusliceError, match=r"only one plan runs at a time.*--withdraw"):
-                run(admin, "defrag", "--node", "b", "--apply")
+                run(admin, "defrag", "--node", "right", "--apply")
         finally:
             process.send_signal(signal.SIGINT)
         assert process.stdout.read() == "gpuslice: stopped after 0 of 1 move: the plan was withdrawn\n"
