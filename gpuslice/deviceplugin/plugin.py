@@ -213,7 +213,7 @@ class Plugin:
             inventory = replace(
                 self._inventory,
                 draining=self._stopping or not self._registered or self._inventory.draining,
-                settings_digest=self._settings.digest,
+                settings_digest=self._settings.plugin_digest,
             )
             self._publisher.publish(inventory)
 

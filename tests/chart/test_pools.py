@@ -20,6 +20,21 @@ def test_pools_reach_the_settings_file_whole(binaries):
     assert parse_settings(text.encode(), "the ConfigMap") == settings_from(written)
 
 
+def test_a_change_of_pools_restarts_no_device_plugin(binaries):
+    written = {"pools": [pool("a")], "consolidation": {"enabled": True}, "moveTimeoutSeconds": 5}
+    before, after = (
+        find_object(render(binaries, {"settings": each}), "DaemonSet", "gpuslice-device-plugin")
+        for each in ({}, written)
+    )
+
+    assert before == after
+    assert (
+        settings_from(written).plugin_digest
+        == settings_from({}).digest
+        != settings_from({"headroomMiB": 1}).plugin_digest
+    )
+
+
 @pytest.mark.parametrize("written", [written for written, _ in MISTAKES])
 def test_helm_refuses_what_serve_would(binaries, written):
     with pytest.raises(SandboxError, match="pools"):

@@ -16,10 +16,11 @@ async def check_settings(survey: ClusterState) -> AsyncIterator[Diagnosis]:
         yield Diagnosis("settings-unusable", problem, f"Correct the chart's `settings` value. {survey.restore}")
         return
     install, settings = survey.install, survey.settings
+    expected = settings.plugin_digest
     for name, node in survey.ledger.nodes.items():
         digest = node.info.offer.inventory.settings_digest if node.info.offer else ""
-        if digest not in ("", settings.digest):
-            problem = f"The device plugin runs with settings {digest}, and the ConfigMap now holds {settings.digest}."
+        if digest not in ("", expected):
+            problem = f"The device plugin runs with settings {digest}, and the ConfigMap now holds {expected}."
             fix = f"Unless an upgrade is rolling, run `{survey.kubectl} rollout restart ds/{install.device_plugin}`."
             yield Diagnosis("settings-differ", problem, fix, (name,))
 

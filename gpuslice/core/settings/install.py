@@ -194,7 +194,15 @@ class Settings(Section):
     @cached_property
     def digest(self) -> str:
         """A short hash that is equal for equal settings, however the file was written."""
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+        return self._digest_without(set())
+
+    @cached_property
+    def plugin_digest(self) -> str:
+        """`digest` without the settings of scaling. The chart restarts no device plugin for those."""
+        return self._digest_without({"pools", "consolidation", "move_timeout_seconds"})
+
+    def _digest_without(self, fields: set[str]) -> str:
+        return hashlib.sha256(self.model_dump_json(exclude=fields, exclude_defaults=True).encode()).hexdigest()[:12]
 
 
 def parse_settings(data: bytes, source: str) -> Settings:

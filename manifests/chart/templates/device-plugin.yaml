@@ -30,7 +30,7 @@ spec:
       labels:
         {{- merge (fromYaml $selector) (include "gpuslice.labels" . | fromYaml) $values.podLabels | toYaml | nindent 8 }}
       annotations:
-        checksum/settings: {{ toJson .Values.settings | sha256sum | quote }}
+        checksum/settings: {{ omit (.Values.settings | default dict) "pools" "consolidation" "moveTimeoutSeconds" | toJson | sha256sum | quote }}
         {{- with $values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
