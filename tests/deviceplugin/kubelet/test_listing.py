@@ -11,7 +11,7 @@ from gpuslice.deviceplugin.kubelet.checkpoint import Checkpoint, Entry
 from gpuslice.deviceplugin.kubelet.client import Kubelet
 from gpuslice.deviceplugin.kubelet.owners import other_owners
 from gpuslice.deviceplugin.kubelet.pod_lookup import whole_gpu_candidates
-from gpuslice.deviceplugin.kubelet.slots import preferred_slots
+from gpuslice.deviceplugin.kubelet.slots import preferred_slots, slot_count
 from gpuslice.deviceplugin.pods import Pod
 from gpuslice.deviceplugin.whole_gpus import WholeGpuListing
 
@@ -85,6 +85,11 @@ def test_what_is_left_after_it_is_switched_off_withholds_no_card(start):
 
 def test_a_device_in_use_is_not_preferred():
     assert preferred_slots(["gpuslice-0", "gpuslice-1"], [], 1, OURS) == ["gpuslice-1"]
+
+
+def test_every_device_in_use_is_listed_from_the_start():
+    assert slot_count(0, 0, Checkpoint([Entry("uid", "main", WHOLE_GPU, ("gpuslice-3", "gpuslice-300"))])) == 301
+    assert slot_count(0, 0, Checkpoint([Entry("uid", "main", "example.com/nic", ("300",))])) == 256
 
 
 def asking(name, *with_slots, containers=("main",), **state):
