@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuslice.core.cluster_view import ClusterView
 from gpuslice.core.errors import Finding
 from gpuslice.core.field_path import MapKey, child
+from gpuslice.core.names import WHOLE_GPU
 from gpuslice.core.pods import Container, Phase, containers_of, controller_of, peak
 from gpuslice.core.rawjson import Json, sequence
 from gpuslice.core.request.model import ALL_CORES, ContainerRequest, PodRequest
@@ -58,13 +59,15 @@ def kueue_warnings(obj: Json, template: PodTemplate, request: PodRequest, contex
 def _topology(template: PodTemplate, askers: list[_Asker], context: Context) -> list[Finding]:
     """Warns about topology-aware scheduling, which looks for each requested resource among those that nodes list."""
     keys = [key for key in _TOPOLOGY if key in template.annotations]
-    named = (name for asker in askers for name, amount in asker.written.items() if amount)
-    if not keys or (unlisted := next((name for name in named if not context.cluster.advertises(name)), None)) is None:
+    named = [name for asker in askers for name, amount in asker.written.items() if amount] if keys else []
+    if unlisted := next((name for name in named if not context.cluster.advertises(name)), None):
+        harm = f"never admit this pod, since it places by topology only on nodes that list {unlisted}"
+    elif WHOLE_GPU in named and context.settings.lists_whole_gpus:
+        harm = f"put too many of these pods on a node, since nodes list far more {WHOLE_GPU} than they have cards"
+    else:
         return []
-    message = (
-        f"Kueue would never admit this pod, since it places by topology only on nodes that list {unlisted}; "
-        "remove this annotation. Node affinity still works, in a queue whose flavor has no topologyName"
-    )
+    fix = "remove this annotation. Node affinity still works, in a queue whose flavor has no topologyName"
+    message = f"Kueue would {harm}; {fix}"
     return [Finding(child(template.annotations_path, MapKey(key)), message) for key in keys]
 
 

@@ -413,7 +413,10 @@ def queues():
         yield Case(pod_of(*containers, labels=queued))
     yield Case(pod({COUNT: 2, MEMORY: 2048}, labels=queued, initContainers=[container("first", 4096)]))
     yield Case(pod(2048, {names.MIG: "require"}, queued), MIG, [node("n", *instances("n", 9984))])
-    yield Case(pod(2048, {"kueue.x-k8s.io/podset-required-topology": "kubernetes.io/hostname"}, queued))
+    by_topology = {"kueue.x-k8s.io/podset-required-topology": "kubernetes.io/hostname"}
+    yield Case(pod(2048, by_topology, queued))
+    listing = node("n", 16384, allocatable={names.SLOT: "256", COUNT: "256"})
+    yield Case(pod({COUNT: 1}, by_topology, queued), {"wholeGpuPods": "claim"}, [listing])
     tainted = {**node("n", 16384), "spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}
     yield Case(pod(2048, labels=queued), cluster=[tainted])
 

@@ -229,7 +229,10 @@ def test_a_request_for_topology_is_warned_of_unless_nodes_list_what_the_pod_name
     (warning,) = said(placed_by_rack({MEMORY: 4096}))
 
     assert warning.startswith("spec.template.metadata.annotations[kueue.x-k8s.io/podset-preferred-topology]: Kueue")
-    assert about_kueue(Case(placed_by_rack({COUNT: 1}), EVERYTHING, offline=True)) == []
+    whole, unlisted = placed_by_rack({COUNT: 1}), {**EVERYTHING, "plugin": {"listWholeGpus": False}}
+    assert about_kueue(Case(whole, unlisted, offline=True)) == []
+    (warning,) = said(whole, [node("n", 24576, allocatable={names.SLOT: "256", COUNT: "256"})], **EVERYTHING)
+    assert "too many of these pods on a node" in warning
 
 
 def test_a_count_that_admission_adds_for_hamis_plugin_is_seen_in_pods_but_not_in_jobs():
