@@ -2,6 +2,7 @@
 
 import uuid
 from itertools import islice
+from typing import cast
 
 from allocator.consolidation.history import HISTORY_KEY, History
 from allocator.state.info import PodInfo
@@ -66,5 +67,5 @@ class Calls:
         known = self._repelling = {uid: pod for uid, pod in self._repelling.items() if uid in wanted}
         for pod in list(islice((pod for uid, pod in wanted.items() if uid not in known), _REPELLING_PER_ROUND)):
             if (found := await self._kube.find(pod_path(pod.namespace, pod.name))) and pod.is_live(found):
-                known[pod.uid] = Pod(metadata={}, spec={"affinity": mapping(found, "spec", "affinity")}, status={})
+                known[pod.uid] = cast(Pod, {"metadata": {}, "spec": {"affinity": mapping(found, "spec", "affinity")}})
         return known

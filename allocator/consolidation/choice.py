@@ -4,26 +4,25 @@ No move is ever undone: a node that a pod has been moved off is never a destinat
 end, since each plan empties a node in use and fills only others that are in use.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from functools import cached_property
+from functools import cache
 from types import MappingProxyType
 from typing import NamedTuple
 
 from allocator.consolidation.history import History
+from allocator.consolidation.spare import Amounts, Spare, least_needed
 from allocator.moving.destinations import is_schedulable
-from allocator.moving.movable import replacement_of, why_marked
+from allocator.moving.movable import why_marked
 from allocator.moving.planning import Plan, Planner
 from allocator.preemption.budgets import Budget
-from allocator.scheduling.placer import Placer, Unfinished
+from allocator.scheduling.placer import Placer
 from allocator.state.demand import Demand
 from allocator.state.fit import fits
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from allocator.state.pools import pool_of
-from allocator.state.room import NO_ROOM, NodeRoom, by_room
+from allocator.state.room import NO_ROOM, NodeRoom
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.move_plan import MOST_MOVES
@@ -32,6 +31,7 @@ from gpuslice.core.request.model import ALL_CORES
 
 # Each costs a call to the API server and a plan.
 EXAMINED_PER_ROUND = 16
+_INTERVALS_PER_SWEEP = 10
 # With more kinds of waiting pod than this, every node is taken to be wanted.
 _MOST_KINDS_WAITING = 16
 
@@ -61,18 +61,17 @@ class Stays(NamedTuple):
 _NO_ROOM = Stays(Cause.NO_ROOM, "its GPU pods do not all fit on the other nodes that are in use")
 
 
+class Candidate(NamedTuple):
+    use: float
+    pods: int
+    name: str
+
+
 class Waits(NamedTuple):
     """A pod that has been refused for room, and the nodes that kube-scheduler would let it use."""
 
     demand: Demand
     nodes: frozenset[str]
-
-
-def _if_idle(demand: Demand, room: NodeRoom) -> bool:
-    return fits(demand, replace(room, cards=tuple(card.idle() for card in room.cards), resources=()))
-
-
-_could_hold = by_room(_if_idle)
 
 
 def use_of(room: NodeRoom) -> float:
@@ -87,13 +86,13 @@ class Round:
     def __init__(self, ledger: Ledger, placer: Placer, history: History, waiting: Iterable[Waits], now: float) -> None:
         self._ledger, self._placer, self._history, self._now = ledger, placer, history, now
         self._settings = settings = ledger.settings.consolidation
-        self._waiting = set(waiting)
+        self._waiting, self._fits = set(waiting), cache(fits)
         self._moves_left = history.moves_left(settings, now)
         self._pools_waiting = history.pools_waiting(settings, now)
         # Of the nodes surveyed: why those of pools stay, the use of those that may not, and where pods may go.
         self.staying: dict[str, Stays] = {}
-        self._candidates: dict[str, tuple[float, int]] = {}
-        self._destinations: list[str] = []
+        self._candidates: dict[str, tuple[Candidate, Amounts]] = {}
+        self._spare = Spare()
 
     def survey(self, nodes: Iterable[str]) -> None:
         """Sorts nodes by what the ledger alone knows. Give it every node, in as many calls as suits."""
@@ -102,17 +101,21 @@ class Round:
             if not room.cards:
                 continue
             if self._takes_moves(name):
-                self._destinations.append(name)
+                self._spare.add(name, room)
             if pool := pool_of(self._ledger.nodes[name].info, self._ledger.settings):
                 if stays := self._why_stays(name, pool.name):
                     self.staying[name] = stays
                 else:
-                    self._candidates[name] = use_of(room), len(self._gpu_pods(name))
+                    pods = self._gpu_pods(name)
+                    needed = least_needed(pod.demand for pod in pods)
+                    self._candidates[name] = Candidate(use_of(room), len(pods), name), needed
 
-    @cached_property
-    def candidates(self) -> list[str]:
-        """The nodes that are worth examining, the least used first."""
-        return sorted(self._candidates, key=lambda name: (self._candidates[name], name))
+    def candidates(self) -> list[Candidate]:
+        """The nodes that are worth examining, the least used first. Call it once every node has been surveyed."""
+        for name, (_, needed) in self._candidates.items():
+            if self._spare.is_short_in_sum(name, needed):
+                self.staying[name] = _NO_ROOM
+        return sorted(each for name, (each, _) in self._candidates.items() if name not in self.staying)
 
     def rule_out(self, name: str) -> Stays | None:
         """Why a candidate stays, if that can be told without its pods' objects."""
@@ -120,12 +123,8 @@ class Round:
         pool = pool_of(ledger.nodes[name].info, ledger.settings) if self._room(name).cards else None
         if stays := self._why_stays(name, pool.name) if pool else Stays(Cause.UNSETTLED):
             return stays
-        others = [other for other in self._destinations if other != name]
-        demands = {replacement_of(pod).demand for pod in self._gpu_pods(name) if pod.demand.request}
-        with suppress(Unfinished):
-            if not all(self._placer.fitting(demand, others) for demand in demands):
-                return _NO_ROOM
-        return None
+        demands = (pod.demand for pod in self._gpu_pods(name))
+        return _NO_ROOM if self._spare.is_short_of_places(name, demands) else None
 
     def examine(
         self,
@@ -135,25 +134,30 @@ class Round:
         revisions: Mapping[str, str] = MappingProxyType({}),
     ) -> Plan | Stays:
         """The moves that empty a candidate, or why it stays. `pods` has at least that node's objects, by UID."""
+        try:
+            with confined("its pods"):
+                return self.rule_out(name) or self._plan(name, pods, budgets, revisions)
+        except GpusliceError as error:
+            return Stays(Cause.POD_STAYS, str(error))
+
+    def _plan(
+        self, name: str, pods: Mapping[str, Pod], budgets: Sequence[Budget], revisions: Mapping[str, str]
+    ) -> Plan | Stays:
         ledger = self._ledger
-        if stays := self.rule_out(name):
-            return stays
         for pod in (pod for pod in ledger.nodes[name].tenants.values() if not pod.grants and pod.ends_at is None):
             if pod.uid not in pods:
                 return Stays(Cause.UNSETTLED)
-            if mark := _mark_of(pods[pod.uid], self._now):
+            if mark := why_marked(pods[pod.uid], self._now):
                 return Stays(Cause.MARKED, f"pod {pod.key} {mark}")
-        destinations = [other for other in self._destinations if other != name and self._takes_moves(other)]
+        destinations = [other for other in self._spare.nodes if other != name and self._takes_moves(other)]
         planner = Planner(
             ledger, self._placer, pods, budgets, self._now, revisions=revisions, destinations=destinations
         )
         plan = planner.empty_node(name)
         if plan.reaches_goal:
             return plan
-        for pod, reason in plan.staying:
-            if planner.movable.why_stays(pod):
-                return Stays(Cause.POD_STAYS, f"pod {pod.key} {reason}")
-        return _NO_ROOM
+        pod, reason = plan.staying[0]
+        return Stays(Cause.POD_STAYS if planner.movable.why_stays(pod) else Cause.NO_ROOM, f"pod {pod.key} {reason}")
 
     def _why_stays(self, name: str, pool: str) -> Stays | None:
         info, pods, settings = self._ledger.nodes[name].info, self._gpu_pods(name), self._settings
@@ -188,7 +192,11 @@ class Round:
         """Whether a waiting pod could run on the node, once others have left it."""
         if len(self._waiting) > _MOST_KINDS_WAITING:
             return True
-        return any(name in each.nodes and _could_hold(each.demand)(self._room(name)) for each in self._waiting)
+        if not (demands := [each.demand for each in self._waiting if name in each.nodes]):
+            return False
+        room = self._room(name)
+        idle = NodeRoom(tuple(card.idle() for card in room.cards), trigger=room.trigger, chooser=room.chooser).shared()
+        return any(self._fits(demand, idle) for demand in demands)
 
     def _is_settled(self, pod: PodInfo) -> bool:
         return pod.ends_at is None and pod.uid in self._ledger.bound
@@ -200,19 +208,20 @@ class Round:
         return self._ledger.rooms.get(name, NO_ROOM)
 
 
-def next_to_examine(candidates: Sequence[str], passed: Collection[str]) -> tuple[list[str], set[str]]:
-    """The candidates for this round, and those to pass over in the next if all of them stay.
+class Sweep:
+    """Spreads the examinations over rounds: the least used come first, yet a few that always stay hide no other."""
 
-    So the least used come first, and yet a few that never move cannot hide the rest.
-    """
-    due = [name for name in candidates if name not in passed] or list(candidates)
-    later = set(due[EXAMINED_PER_ROUND:])
-    return due[:EXAMINED_PER_ROUND], set(candidates) - later if later else set()
+    def __init__(self, interval_seconds: int) -> None:
+        self._seconds, self._began = _INTERVALS_PER_SWEEP * interval_seconds, 0.0
+        # Those found to stay. One whose use changes is another candidate.
+        self.passed: set[Candidate] = set()
 
-
-def _mark_of(pod: Pod, now: float) -> str:
-    try:
-        with confined("it"):
-            return why_marked(pod, now)
-    except GpusliceError as error:
-        return f"cannot be judged: {error}"
+    def due(self, candidates: Sequence[Candidate], now: float) -> list[Candidate]:
+        """The candidates for this round. Once all have been passed, the next sweep begins, but not too soon."""
+        self.passed.intersection_update(candidates)
+        rest = [each for each in candidates if each not in self.passed]
+        if not self.passed or (len(rest) < EXAMINED_PER_ROUND and now - self._began >= self._seconds):
+            again = [each for each in candidates if each in self.passed]
+            self.passed, self._began = set(), now
+            rest = sorted((rest + again)[:EXAMINED_PER_ROUND])
+        return rest[:EXAMINED_PER_ROUND]

@@ -11,7 +11,7 @@ from itertools import islice
 from allocator import metrics
 from allocator.autoscaling.grower import Grower
 from allocator.consolidation.calls import Calls
-from allocator.consolidation.choice import Cause, Round, Stays, Waits, next_to_examine
+from allocator.consolidation.choice import Cause, Round, Stays, Sweep, Waits
 from allocator.consolidation.history import History
 from allocator.gangs.unplaced import UnplacedGangs
 from allocator.moving.mover import Busy, Mover
@@ -66,12 +66,12 @@ class Consolidator:
         self._kube, self._install, self._ledger, self._placer, self._mover = kube, install, ledger, placer, mover
         self._waiting, self._gangs, self._grower, self._term = waiting, gangs, grower, term
         self._settings, self._calls = ledger.settings.consolidation, Calls(kube, install)
+        self._sweep = Sweep(self._settings.interval_seconds)
         self._pause: Pause | None = None
         # By UID: the pool of each node, as of the last round.
         self._pools: dict[str, str] = {}
-        # By name: why each node stays, those to pass over for now, and the last Event of each with its time.
+        # By name: why each node stays, and the last Event of each with its time.
         self._staying: dict[str, Stays] = {}
-        self._passed: set[str] = set()
         self._told: dict[str, tuple[str, float]] = {}
 
     def refresh_gauges(self) -> None:
@@ -125,11 +125,10 @@ class Consolidator:
         while some := list(islice(names, _NODES_PER_TURN)):
             look.survey(some)
             await asyncio.sleep(0)
-        earlier = {name: self._staying[name] for name in look.candidates if name in self._staying}
-        self._staying = look.staying | {name: stays for name, stays in earlier.items() if name in self._passed}
-        due, passed = next_to_examine(look.candidates, self._passed)
-        context = None
-        for name in due:
+        candidates, context = look.candidates(), None
+        self._staying = look.staying | {c.name: self._staying[c.name] for c in candidates if c.name in self._staying}
+        for candidate in self._sweep.due(candidates, time.time()):
+            name = candidate.name
             await asyncio.sleep(0)
             found: Plan | Stays | None = look.rule_out(name)
             if found is None:
@@ -144,7 +143,7 @@ class Consolidator:
                 self._staying.pop(name, None)
                 return name, found
             self._staying[name] = found
-        self._passed = passed
+            self._sweep.passed.add(candidate)
         return None
 
     def _waits(self) -> Iterator[Waits]:
@@ -161,27 +160,22 @@ class Consolidator:
         await self._calls.write_history(started)
         message = f"Moving {counted(len(plan.moves), 'GPU pod')} to other nodes, so that this one can be removed"
         await self._tell(name, "Consolidating", f"{message} (plan {plan.id})")
-        self._pause = Pause.PLAN
+        self._pause, refusal = Pause.PLAN, ""
         try:
             await self._mover.carry_out(plan)
         except (Busy, Refused) as error:
-            # It was never stored.
-            await self._calls.write_history(history)
-            await self._tell(name, "ConsolidationStopped", f"Plan {plan.id} was not begun: {error}", warning=True)
-            if isinstance(error, Refused):
-                raise
-        else:
-            if self._term() is not None:
-                await self._updated(started)
+            refusal = f"it could not be stored: {error}"
+        if self._term() is not None:
+            await self._updated(started, refusal)
 
-    async def _updated(self, history: History) -> History:
+    async def _updated(self, history: History, refusal: str = "") -> History:
         """The history without the nodes that have gone, and with its plan ended if that is over. It is stored."""
         before, running, ending = history, history.running, None
         if running:
             stored = await self._calls.stored_plan()
             if stored is None or stored.plan.id != running.plan:
-                # Nothing says how far it came.
-                ending = running.moves, "it has been withdrawn or replaced"
+                # Without a refusal, nothing says how far it came.
+                ending = (0, refusal) if refusal else (running.moves, "it has been withdrawn or replaced")
             elif stored.progress and stored.is_over:
                 progress = stored.progress
                 moved = sum(move.stage is not Stage.WAITING for move in progress.moves)

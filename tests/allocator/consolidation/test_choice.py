@@ -1,17 +1,19 @@
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from allocator.consolidation.choice import EXAMINED_PER_ROUND, Cause, Round, Waits, next_to_examine
+from allocator.consolidation.choice import EXAMINED_PER_ROUND, Candidate, Cause, Round, Sweep, Waits
 from allocator.consolidation.history import HOUR, History
 from allocator.moving.planning import Plan
 from allocator.scheduling.placer import Placer
 from gpuslice.core.stored import FormatError
-from tests.allocator.moving.replicas import NOW, moved, owned, replica
+from tests.allocator.moving.replicas import NOW, moved, owned, planner_of, replica
 from tests.builders import info_of, ledger_of, node, pod, pool
 
 MARK = {"karpenter.sh/do-not-disrupt": "true"}
+UNREADABLE = pod("odd", {}, nodeName="a", annotations=dict.fromkeys(MARK, "1h")) | {"status": {"startTime": "soon"}}
 RECENTLY = {"creationTimestamp": "2027-01-15T07:55:00Z"}
 
 
@@ -33,7 +35,13 @@ class Pool:
         """Every pool node's plan or reason, the candidates first and in their order."""
         look = Round(self.ledger, self.placer, self.history, waiting, self.now)
         look.survey(self.ledger.rooms)
-        return {name: look.examine(name, self.pods) for name in look.candidates} | look.staying
+        return {name: look.examine(name, self.pods) for *_, name in look.candidates()} | look.staying
+
+    def choose(self):
+        look = Round(self.ledger, self.placer, self.history, (), self.now)
+        look.survey(self.ledger.rooms)
+        found = ((name, look.examine(name, self.pods)) for *_, name in look.candidates())
+        return next(((name, plan) for name, plan in found if isinstance(plan, Plan)), None)
 
     def add(self, each):
         self.pods[each["metadata"]["uid"]] = each
@@ -76,6 +84,8 @@ def test_a_node_outside_every_pool_takes_pods_and_is_never_emptied():
         ([None, None, owned(replica("job", "a-0", 100), "Job")], Cause.POD_STAYS, "pod default/job belongs to a Job"),
         ([None, replica("p", "a-0", 12000)], Cause.NO_ROOM, "do not all fit"),
         ([None, replica("p", "a-0", 6000), replica("q", "a-0", 6000)], Cause.NO_ROOM, "do not all fit"),
+        ([None, replica("p", "a-0", 100, nodeSelector={"disk": "ssd"})], Cause.NO_ROOM, "default/p may use none"),
+        ([None, None, UNREADABLE], Cause.POD_STAYS, "its pods"),
         ([member("a", spec={"unschedulable": True})], Cause.UNSCHEDULABLE, ""),
         ([with_metadata(member("a"), RECENTLY)], Cause.UNSETTLED, ""),
         ([None, with_metadata(replica("p", "a-0", 100), RECENTLY)], Cause.UNSETTLED, ""),
@@ -126,7 +136,7 @@ def test_a_node_that_filled_again_takes_no_pod_back_and_waits_ever_longer():
         nodes.history = nodes.history.among({"uid-a"}, ["t4"])
         nodes.add(replica(f"new-{wait}", "a-0", 100))
         nodes.now += wait
-        assert [stays.cause for stays in nodes.look().values()] == [Cause.NO_ROOM, Cause.TRIED]
+        assert {name: stays.cause for name, stays in nodes.look().items()} == {"a": Cause.TRIED, "b": Cause.NO_ROOM}
         nodes.now += 1
 
 
@@ -135,7 +145,7 @@ def test_a_pool_backs_off_unless_its_emptied_nodes_are_removed(is_removed):
     names = [f"n{number}" for number in range(40)]
     nodes, plans = Pool(*map(member, names), *(replica(f"on-{n}", f"{n}-0", 100) for n in names)), 0
     for nodes.now in range(NOW, NOW + 30 * 1200, 1200):
-        if chosen := next(((n, plan) for n, plan in nodes.look().items() if isinstance(plan, Plan)), None):
+        if chosen := nodes.choose():
             nodes.carry_out(*chosen)
             plans += 1
             if is_removed:
@@ -162,12 +172,20 @@ def test_a_history_that_cannot_be_read_is_not_taken_for_an_empty_one(text):
         History.decode(text)
 
 
-def test_nodes_that_always_stay_do_not_hide_the_others():
-    candidates, passed, seen = [f"n{number}" for number in range(2 * EXAMINED_PER_ROUND + 1)], set(), []
-    for _ in range(6):
-        due, passed = next_to_examine(candidates, passed)
-        seen += due
-    assert seen == candidates * 2
+def test_nodes_that_always_stay_hide_no_other_and_are_not_examined_in_every_round():
+    candidates, sweep = [Candidate(n / 100, 1, f"n{n}") for n in range(3 * EXAMINED_PER_ROUND + 1)], Sweep(30)
+
+    def examined(first, last):
+        seen = []
+        for turn in range(first, last):
+            seen += sweep.due(candidates, NOW + 30 * turn)
+            sweep.passed.update(seen)
+        return seen
+
+    assert examined(0, 8) == candidates
+    candidates[5] = candidates[5]._replace(pods=2)
+    assert examined(8, 10) == [candidates[5]]
+    assert examined(10, 20) == candidates
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -198,7 +216,7 @@ def test_rounds_end_within_the_rate_and_no_pod_returns(seed):
         if not is_calm:
             arrive(f"later-{turn}")
             nodes.ledger.forget_pod(chance.choice(sorted(nodes.ledger.bound)))
-        if chosen := next(((n, plan) for n, plan in nodes.look().items() if isinstance(plan, Plan)), None):
+        if chosen := nodes.choose():
             before, stops = in_use(), not is_calm and chance.random() < 0.3
             moves = nodes.carry_out(*chosen, evictions=len(chosen[1].moves) // 2 if stops else None)
             left |= {move.pod.node for move in moves}
@@ -208,3 +226,18 @@ def test_rounds_end_within_the_rate_and_no_pod_returns(seed):
             assert sum(nodes.now - at <= HOUR for at in times) <= 5
     assert times
     assert last < 55
+
+
+def test_counting_spare_room_rules_out_no_node_that_the_planner_can_empty():
+    verdicts = Counter()
+    for chance in map(random.Random, range(30)):
+        objects = [member(name, 2, allocatable={"cpu": "16"}) for name in "abcd"]
+        for card in (f"{name}-{index}" for name in "abcd" for index in range(2)):
+            shares = chance.choice(([], [(16000, 100)], [(9000, 0)], [(6000, 0), (3000, 0)], [(4000, 50)]))
+            objects += [replica(f"{card}-{mib}", card, mib, cores, chance.randint(1, 4)) for mib, cores in shares]
+        planner = planner_of(*objects)
+        for name, found in Pool(*objects).look().items():
+            if isinstance(found, Plan) or found.cause is Cause.NO_ROOM:
+                assert isinstance(found, Plan) == planner.empty_node(name).reaches_goal
+                verdicts[isinstance(found, Plan)] += 1
+    assert min(verdicts[True], verdicts[False]) > 15

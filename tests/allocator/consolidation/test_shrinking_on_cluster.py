@@ -11,7 +11,7 @@ from tests.faults.moves import deploy, ready
 
 SETTINGS = {
     "policy": "spread",
-    "pools": [pool("t4", gpus=1, memoryMiB=16384)],
+    "pools": [pool("t4", gpus=1, memoryMiB=16384, maxNodes=5)],
     "consolidation": {"enabled": True, "intervalSeconds": 1, "minAgeSeconds": 0, "maxMovesPerHour": 2},
 }
 NODES = [Node(name, simulated_cards(name, [16384], "Tesla T4"), labels={"pool": "t4"}) for name in "abcd"]
@@ -44,6 +44,9 @@ def test_nodes_are_emptied_in_turn_and_a_new_leader_keeps_to_the_rate(use_cluste
     try:
         wait_for(lambda: staying("marked") == 4, "every node to be found pinned")
         assert MARK in wait_for(lambda: told(cluster, "d", "NotConsolidated"), "d's reason")[0]
+        cluster.create(gpu_pod("whole", 16384))
+        wait_for(lambda: metric(sandbox.leader(), "gpuslice_consolidation_paused", cause="scaling_up"), "a pause")
+        cluster.delete("whole")
         mark("b", None)
         assert "Moved 1 GPU pod away" in wait_for(lambda: told(cluster, "b", "Consolidated"), "b to be emptied")[0]
         assert "b" not in used()
@@ -63,4 +66,6 @@ def test_nodes_are_emptied_in_turn_and_a_new_leader_keeps_to_the_rate(use_cluste
         assert [tried.left for tried in history.nodes.values()] == [True]
         cluster.assert_not_overbooked()
     finally:
-        cluster.kubectl("delete", "configmap", "-n", install.namespace, install.consolidation_config_map, check=False)
+        sandbox.stop_serve()
+        for name in (install.consolidation_config_map, install.moves_config_map):
+            cluster.kubectl("delete", "configmap", "-n", install.namespace, name, "--ignore-not-found")
