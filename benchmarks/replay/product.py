@@ -21,7 +21,7 @@ from gpuslice.core.request.selector import CardSelector, PolicyName
 from gpuslice.core.settings.install import Settings
 
 # The trace counts every card as 1,000, whatever its model.
-_MIB_PER_THOUSANDTH = 16
+MIB_PER_THOUSANDTH = 16
 
 
 class Product:
@@ -32,7 +32,7 @@ class Product:
         # Ties go to the first name, which makes that the first node in the run's order.
         self._names = np.array([f"{number:06}" for number in range(len(cluster.nodes))], dtype=object)
         for name, node in zip(self._names, cluster.nodes, strict=True):
-            size = node.card_size * _MIB_PER_THOUSANDTH
+            size = node.card_size * MIB_PER_THOUSANDTH
             cards = tuple(Card(f"GPU-{name}-{n}", n, node.model, size) for n in range(node.cards))
             ledger.set_node(
                 NodeInfo(
@@ -47,11 +47,11 @@ class Product:
 
     def choose(self, pod: Pod) -> Place | None:
         # kube-scheduler filters by CPU and host memory before it calls.
-        placement = self._placer.best(_demand(pod), self._names[self._cluster.host_fits(pod)].tolist())
+        placement = self._placer.best(trace_demand(pod), self._names[self._cluster.host_fits(pod)].tolist())
         return placement and Place(int(placement.node), placement.assignment[0] if pod.cards else ())
 
     def started(self, number: int, pod: Pod, place: Place) -> None:
-        info = PodInfo(str(number), "trace", str(number), "", _demand(pod))
+        info = PodInfo(str(number), "trace", str(number), "", trace_demand(pod))
         reservation = self._ledger.reserve(info, self._names[place.node], (place.cards,), Stage.BINDING, float("inf"))
         self._ledger.set_pod(reservation.pod)
 
@@ -60,10 +60,10 @@ class Product:
 
 
 @cache
-def _demand(pod: Pod) -> Demand:
+def trace_demand(pod: Pod) -> Demand:
     if not pod.cards:
         return Demand(None, pod.cpu_milli, pod.memory_mib * MIB)
-    share = Share(pod.cards, pod.share * _MIB_PER_THOUSANDTH, cores=pod.cores)
+    share = Share(pod.cards, pod.share * MIB_PER_THOUSANDTH, cores=pod.cores)
     selector = CardSelector(use_models=tuple(sorted(pod.models)))
     request = PodRequest((ContainerRequest("main", Phase.APP, share),), selector=selector)
     return Demand(request, pod.cpu_milli, pod.memory_mib * MIB, ((names.SLOT, 1),))

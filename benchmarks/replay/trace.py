@@ -39,6 +39,13 @@ class Pod(NamedTuple):
         return self.cards * self.share
 
 
+class Life(NamedTuple):
+    pod: Pod
+    seconds: float
+    # The trace calls it latency-sensitive.
+    is_service: bool
+
+
 def read_nodes(path: Path) -> list[Node]:
     nodes = _read(
         path, lambda r: Node(_amount(r, "cpu_milli"), _amount(r, "memory_mib"), _amount(r, "gpu"), r["model"])
@@ -63,6 +70,16 @@ def read_pods(path: Path) -> list[Pod]:
     if not any(each.demand for each in pods):
         raise GpusliceError(f"{path}: no pod wants a GPU")
     return pods
+
+
+def read_lives(path: Path) -> list[Life]:
+    """The pods of `read_pods`, with what the list says of their history."""
+
+    def history(row: dict[str, str]) -> tuple[int, bool]:
+        started = _amount(row, "scheduled_time" if row["scheduled_time"] else "creation_time")
+        return max(0, _amount(row, "deletion_time") - started), row["qos"] == "LS"
+
+    return [Life(pod, *more) for pod, more in zip(read_pods(path), _read(path, history), strict=True)]
 
 
 def _amount(row: dict[str, str], column: str) -> int:
