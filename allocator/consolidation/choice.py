@@ -149,7 +149,8 @@ class Round:
                 return Stays(Cause.UNSETTLED)
             if mark := why_marked(pods[pod.uid], self._now):
                 return Stays(Cause.MARKED, f"pod {pod.key} {mark}")
-        destinations = [other for other in self._spare.nodes if other != name and self._takes_moves(other)]
+        sample = self._spare.sample(name, [pod.demand for pod in self._gpu_pods(name)], self._now)
+        destinations = list(filter(self._takes_moves, sample))
         planner = Planner(
             ledger, self._placer, pods, budgets, self._now, revisions=revisions, destinations=destinations
         )

@@ -1,12 +1,16 @@
 """Counts spare room. In a full cluster that rules out most nodes, with no call to the API server and no search."""
 
-from collections.abc import Iterable
-from itertools import accumulate
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from operator import add, ge, gt
 from typing import NamedTuple
 
 from allocator.state.demand import Demand
 from allocator.state.room import NodeRoom
+
+# A plan is made with no pause, and admission shares the event loop.
+MOST_DESTINATIONS = 256
 
 
 class Amounts(NamedTuple):
@@ -42,14 +46,29 @@ class Spare:
         needs = [_of_one_card(demand) for demand in demands]
         for need in set(needs):
             wanted = sum(all(map(ge, other, need)) for other in needs)
-            places = (
-                _places(need, sums, free)
-                for name, (sums, free) in self.nodes.items()
-                if free[0] >= need.memory_mib and name != source
-            )
+            places = (count for _, count in self._places_for(need, source, self.nodes))
             if not any(found >= wanted for found in accumulate(places)):
                 return True
         return False
+
+    def sample(self, source: str, demands: Sequence[Demand], seed: float) -> list[str]:
+        """The nodes to plan on. In a large cluster they are some with a place for each pod, drawn by the seed."""
+        names = [name for name in self.nodes if name != source]
+        if len(names) <= MOST_DESTINATIONS:
+            return names
+        random.Random(seed).shuffle(names)
+        needs = set(map(_of_one_card, demands))
+        each = max(len(demands), MOST_DESTINATIONS // len(needs))
+        return sorted({name for need in needs for name, _ in islice(self._places_for(need, source, names), each)})
+
+    def _places_for(self, need: Amounts, source: str, names: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """The other nodes that may hold such a pod, each with the most that it could."""
+        for name in names:
+            sums, free = self.nodes[name]
+            if free[0] >= need.memory_mib and name != source:
+                on_cards = sum(mib // max(1, need.memory_mib) for mib in free)
+                if count := min((on_cards, *(have // each for have, each in zip(sums, need, strict=True) if each))):
+                    yield name, count
 
 
 def least_needed(demands: Iterable[Demand]) -> Amounts:
@@ -63,8 +82,3 @@ def _of_one_card(demand: Demand, *, times_cards: bool = False) -> Amounts:
     whole = max((cards for share, cards in counted if share.exclusive), default=0)
     memory = max((cards * (share.memory_mib or 0) for share, cards in counted), default=0)
     return Amounts(whole, memory, demand.cpu_milli, demand.memory_bytes)
-
-
-def _places(need: Amounts, sums: Amounts, free: list[int]) -> int:
-    on_cards = sum(mib // max(1, need.memory_mib) for mib in free)
-    return min((on_cards, *(have // each for have, each in zip(sums, need, strict=True) if each)))

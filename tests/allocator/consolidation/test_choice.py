@@ -6,6 +6,7 @@ import pytest
 
 from allocator.consolidation.choice import EXAMINED_PER_ROUND, Candidate, Cause, Round, Sweep, Waits
 from allocator.consolidation.history import HOUR, History
+from allocator.consolidation.spare import MOST_DESTINATIONS, Spare
 from allocator.moving.planning import Plan
 from allocator.scheduling.placer import Placer
 from gpuslice.core.stored import FormatError
@@ -241,3 +242,13 @@ def test_counting_spare_room_rules_out_no_node_that_the_planner_can_empty():
                 assert isinstance(found, Plan) == planner.empty_node(name).reaches_goal
                 verdicts[isinstance(found, Plan)] += 1
     assert min(verdicts[True], verdicts[False]) > 15
+
+
+def test_a_large_cluster_is_planned_on_a_sample_that_has_the_rare_place_too():
+    ledger, spare = ledger_of(node("small", 4000), node("large", 16000)), Spare()
+    for number in range(4 * MOST_DESTINATIONS):
+        spare.add(f"n{number}", ledger.rooms["large" if number == 700 else "small"])
+    demands = [info_of(pod("p", mib), ledger).demand for mib in (1000, 9000)]
+    samples = [spare.sample("n0", demands, seed) for seed in range(3)]
+    assert all("n700" in each and "n0" not in each and len(each) <= MOST_DESTINATIONS for each in samples)
+    assert samples[0] != samples[1]
