@@ -13,7 +13,7 @@ from allocator.query.listing import Listing
 from allocator.state.info import PodInfo
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.pods import controller_of
-from gpuslice.core.rawjson import mapping
+from gpuslice.core.rawjson import mapping, sequence
 
 _ONLY_AUTOSCALERS = "which stops an autoscaler and not `kubectl drain`"
 
@@ -51,6 +51,8 @@ def holds(listing: Listing, nodes: Collection[str], homeless: Collection[str], n
             found.append(Hold(subject, "has no controller, so it would not come back; a drain needs --force", True))
         elif reason := why_not_replaced(raw):
             found.append(Hold(subject, reason))
+        if any("emptyDir" in mapping(volume) for volume in sequence(raw, "spec", "volumes")):
+            found.append(Hold(subject, "would lose its emptyDir; a drain needs --delete-emptydir-data"))
         if mark := why_marked(raw, now):
             found.append(Hold(subject, f"{mark}, {_ONLY_AUTOSCALERS}"))
     return sorted([*found, *_of_budgets(pods, listing.budgets, lost)], key=lambda hold: not hold.blocks)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allocator.gangs.planning import Member, hardest_first
+from allocator.moving.movable import belongs_to_node
 from allocator.state.gangs import Waiting, waiting_member
 from allocator.state.ledger import Ledger
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError
 from gpuslice.core.objects import Pod
-from gpuslice.core.pods import MIRROR, controller_of
-from gpuslice.core.rawjson import annotations_of
+from gpuslice.core.pods import controller_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,8 +67,7 @@ def replacements(ledger: Ledger, pods: Mapping[str, Pod], nodes: Collection[str]
 
 def is_evicted(pod: Pod) -> bool:
     """Whether a drain evicts this pod of its node."""
-    is_of_node = MIRROR in annotations_of(pod) or controller_of(pod).get("kind") == "DaemonSet"
-    return not is_of_node and "deletionTimestamp" not in pod["metadata"]
+    return not belongs_to_node(pod) and "deletionTimestamp" not in pod["metadata"]
 
 
 def _read(pod: Pod, ledger: Ledger) -> Waiting | None:

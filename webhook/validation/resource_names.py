@@ -19,6 +19,7 @@ from webhook.validation.other_schedulers import is_theirs
 from webhook.validation.suggestions import Meant, Suggestions, way_to_ask, way_to_share
 
 WHOLE_GPU = "nvidia.com/gpu"
+NOT_OFFERED = "no node offers this resource, so the pod will wait"
 HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 # Comparing spellings is slow, and no real pod names this many devices.
 _MOST_NAMES_COMPARED = 16
@@ -139,7 +140,7 @@ def _unoffered_part(
     advice = f"to share a card, write {way_to_ask(suggestions.dialect(container), unit=True)}"
     if part["profile"] and context.settings.offers_mig:
         advice += f", and for this profile add the annotation {names.USE_MODELS}: {part['profile']}"
-    return [Finding(path, f"no node offers this resource, so the pod will wait; {advice}")]
+    return [Finding(path, f"{NOT_OFFERED}; {advice}")]
 
 
 def _use_instead(
@@ -161,7 +162,7 @@ def _use_instead(
 
 def _nobody_offers(name: str, dialect: Dialect, settings: Settings) -> str:
     """Advice for a count of whole cards, in the dialect that the pod would have to use."""
-    start, claim = "no node offers this resource, so the pod will wait", "set wholeGpuPods: claim"
+    start, claim = NOT_OFFERED, "set wholeGpuPods: claim"
     count, memory = dialect.resources.get("count"), dialect.resources["memory"]
     if name == count:
         return f"{start}; {way_to_share(dialect)} to share a card, or have an operator {claim}"

@@ -16,6 +16,7 @@ from gpuslice.cli.plan.reading import Cluster, read_cluster
 from gpuslice.cli.plan.report import report_of
 from gpuslice.core.documents import DocumentError
 from gpuslice.core.errors import GpusliceError, printable
+from gpuslice.core.rawjson import Json
 from gpuslice.kube.client import Kube
 
 _IF_FORBIDDEN = "a plan needs to list nodes and all pods, and to read the install's settings"
@@ -57,8 +58,12 @@ def plan(
         print_json(report)
     else:
         show(report, has_manifests=bool(files))
-    if not report["fits"]:
-        raise typer.Exit(1)
+    raise typer.Exit(exit_status(report))
+
+
+def exit_status(report: Json) -> int:
+    """New pods can wait for a pool to grow. A drain that counts on it would take running ones down meanwhile."""
+    return 0 if report["fits"] and (not report["drain"] or report["drain"]["possible"]) else 1
 
 
 def _read(files: list[Path]) -> list[Manifest]:

@@ -46,7 +46,7 @@ def _verdict(report: Json, has_manifests: bool) -> str:
         of_all = f"{misfits} of {len(workloads)} workloads {'does' if misfits == 1 else 'do'} not"
         said.append(f"{of_all if len(workloads) > 1 else workloads[0]['object'] + ' does not'} fit")
     elif has_manifests:
-        said.append("the manifests fit" if workloads else "no manifest asks for a GPU")
+        said.append("the manifests fit" if workloads else "no manifest asks for a share")
     lines = []
     if said:
         answer = "Yes" if report["fitsNow"] else "Not yet" if report["fits"] else "No"
@@ -95,11 +95,8 @@ def _count(template: Json) -> str:
         return text
     text = f"{text}, and" if wanted else "it asks for no pod, and"
     number = "at least " * more["atLeast"] + str(more["pods"])
-    gangs = (
-        f", or {counted(more['pods'] // size, 'gang')} of {size},"
-        if (size := template["gangSize"]) and more["pods"]
-        else ""
-    )
+    size = template["gangSize"]
+    gangs = f", or {counted(more['pods'] // size, 'gang')} of {size}," if size and more["pods"] >= size else ""
     return f"{text} {number} more{gangs} would{' within quota' * more['byQuota']}"
 
 
@@ -109,7 +106,7 @@ def _show_drain(page: Page, drain: Json, before: Json | None) -> None:
     text = f"{len(homeless)} of {counted(len(drain['pods']), 'GPU pod')} with a controller would be left without a card"
     was = sum(not pod["node"] for pod in before["pods"]) if before else len(homeless)
     text += f" (before: {was})" * (was != len(homeless))
-    page.paragraph(text if drain["pods"] else "No GPU pod would need another card", "  ")
+    page.paragraph(text if drain["pods"] else "No pod with a share would need another card", "  ")
     _show_rows(page, [_pod_row(pod, "would move to", "no card: ") for pod in _unplaced_first(drain["pods"])])
     if drain["fitsInBestOrder"]:
         fix = f" `gpuslice defrag --node {drain['nodes'][0]}` moves them so." * drain["defragHelps"]

@@ -7,9 +7,9 @@ from allocator.capacity.growth import grow
 from allocator.capacity.replicas import Replicas
 from allocator.capacity.spare import count_more, free_room
 from allocator.capacity.what_if import WhatIf
-from allocator.moving.planning import Planner
 from allocator.preemption.planning import may_preempt
 from allocator.query.unweighed import PREFERENCES, not_considered
+from gpuslice.cli.inspection.moves import planner_of
 from gpuslice.cli.plan.nodes import Added, nodes_added
 from gpuslice.cli.plan.reading import Cluster
 from gpuslice.cli.plan.workloads import Part, Reader, Workload
@@ -79,10 +79,10 @@ class _Answer:
         )
 
     def _workload(self, workload: Workload) -> Json | None:
-        """None for an object that asks for no GPU."""
+        """None for an object that asks for no share, and that nothing stops."""
         manifest, review = workload.applied.manifest, workload.applied.review
         parts = [self._part(part) for part in workload.parts if part.has_gpu]
-        if not parts and not workload.denials:
+        if not (parts or workload.denials or workload.obstacles):
             return None
 
         def located(findings: list[Finding]) -> list[Json]:
@@ -133,7 +133,7 @@ class _Answer:
         in_best_order = by_defrag = False
         # The planner sees the cluster as it is, so not where waiting pods have taken room.
         if homeless and not any(self._trial.placed[each] for each in self._what_if.waiting):
-            planner = Planner(*listing[:4], self._now, revisions=listing.revisions)
+            planner = planner_of(listing)
             moved = {move.pod.uid for move in planner.drain(self._drained).moves}
             in_best_order = all(each.member.pod.uid in moved for each in self._what_if.evicted)
             if in_best_order and len(self._drained) == 1:
@@ -159,9 +159,9 @@ class _Answer:
         for workload in self._workloads:
             yield from workload.not_considered
         if any(not part.has_gpu and part.template.new for each in self._workloads for part in each.parts):
-            yield "the manifests' pods with no GPU"
+            yield "the manifests' pods with no share"
         if any(not pod.grants for pod in evicted_from(self._listing, self._drained)):
-            yield "where evicted pods with no GPU go"
+            yield "where evicted pods with no share go"
         evicted = (pods[each.member.pod.uid] for each in self._what_if.evicted)
         for pod in {controller_of(pod)["uid"]: pod for pod in evicted}.values():
             nodes = [node.info for node in ledger.nodes.values() if node.info.cards]

@@ -15,6 +15,7 @@ from allocator.state.demand import read_demand
 from gpuslice.cli.plan.reading import Applied, Cluster
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import Finding, GpusliceError, quoted
+from gpuslice.core.field_path import child
 from gpuslice.core.gang import LARGEST_GANG, Convention, Gang, membership_of
 from gpuslice.core.native_quota import CHARGED
 from gpuslice.core.objects import Pod
@@ -37,6 +38,7 @@ from webhook.validation.gangs.batches import Batch, batches_of, value_at
 from webhook.validation.gangs.members import Members, gangs_of, labels_of
 from webhook.validation.kueue import as_dequeued
 from webhook.validation.pod import check_template
+from webhook.validation.resource_names import NOT_OFFERED
 from webhook.validation.workload import gang_warnings_of
 
 # Objects of these kinds start no pod: others refer to them.
@@ -98,6 +100,7 @@ class Reader:
                 elif outcome and outcome.problems:
                     workload.denials = outcome.problems
                 elif outcome:
+                    workload.obstacles = [each for each in outcome.warnings if each.message.startswith(NOT_OFFERED)]
                     self._add_parts(workload, review)
         except GpusliceError as error:
             workload.denials, workload.parts = [Finding("spec", str(error))], []
@@ -114,7 +117,7 @@ class Reader:
         workload.denials = [*dict.fromkeys(_bad_counts(workload.applied.manifest.value, batches))]
         if workload.denials:
             return
-        workload.obstacles = gang_warnings_of(review, context)
+        workload.obstacles += gang_warnings_of(review, context)
         # A gang's members with no GPU may be in another object, such as a launcher beside its workers.
         as_members = [replace(batch, request=batch.request or PodRequest(())) for batch in batches]
         gangs, unclaimed = gangs_of(review, as_members, context), list(workload.applied.pods)
@@ -196,6 +199,9 @@ class Reader:
         chosen = next(
             (c for c in classes if (c["metadata"]["name"] == wanted if wanted else c.get("globalDefault"))), {}
         )
+        if request and wanted and not chosen and "PriorityClasses" not in self._cluster.hidden:
+            message = f"there is no PriorityClass {quoted(wanted)}, so Kubernetes refuses the pod; create it first"
+            workload.obstacles.append(Finding(child(template.spec_path, "priorityClassName"), message))
         if request:
             spec = with_node_name_as_affinity(as_dequeued(template, request, self._view))
             spec = self._tolerating.applied(

@@ -11,6 +11,7 @@ from allocator.capacity import trial
 from allocator.preemption.budgets import Budget
 from gpuslice.cli.manifest_files import read_manifests
 from gpuslice.cli.plan.applying import LAST_APPLIED, as_applied
+from gpuslice.cli.plan.command import exit_status
 from gpuslice.cli.plan.display import show
 from gpuslice.cli.plan.nodes import check_drained
 from gpuslice.core import names
@@ -160,7 +161,7 @@ def test_a_manifest_that_would_be_refused_does_not_fit(manifest, denial):
 def test_names_what_only_kube_scheduler_weighs():
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     report = answer(cluster_of(TWO_CARDS), deployment("web", 100, volumes=volumes), deployment("plain", None))
-    assert {"volumes", "the manifests' pods with no GPU"} < set(report["notConsidered"]) and report["skipped"] == 1
+    assert {"volumes", "the manifests' pods with no share"} < set(report["notConsidered"]) and report["skipped"] == 1
     tainted = node("a", CARD, spec={"taints": [{"key": COUNT, "effect": "NoSchedule"}]})
     report = answer(cluster_of(tainted), deployment("web", {COUNT: 1, MEMORY: 100}))
     assert report["fits"] and "whether the API server runs ExtendedResourceToleration" in report["notConsidered"]
@@ -295,6 +296,7 @@ def test_a_drain_that_depends_on_its_order_points_to_defrag():
         ([5, 5], None, True, "is under several disruption budgets"),
         ([], pod("bare", {}, nodeName="a"), True, "has no controller"),
         ([], owned(pod("job", {}, nodeName="a"), kind="Job"), False, "would lose its work"),
+        ([], owned(pod("s", {}, nodeName="a", volumes=[{"name": "v", "emptyDir": {}}])), False, "--delete-emptydir"),
         (
             [],
             owned(pod("m", {}, nodeName="a", annotations={"karpenter.sh/do-not-disrupt": "true"})),
@@ -373,3 +375,33 @@ def test_bad_files_are_errors(tmp_path):
         answer(cluster_of(TWO_CARDS), deployment("web", 1), deployment("web", 2))
     with pytest.raises(GpusliceError, match=r"absent\.yaml: cannot read it"):
         run("/nonexistent", "plan", "-f", str(tmp_path / "absent.yaml"))
+
+
+@pytest.mark.parametrize("resource", [COUNT, "nvidia.com/mig-1g.10gb"])
+def test_a_card_that_no_node_offers_does_not_fit_and_another_plugins_is_not_judged(resource, capsys):
+    web = deployment("web", {resource: 1})
+    show(answer(cluster_of(TWO_CARDS), web), has_manifests=True)
+    assert "No: Deployment/web does not fit." in (text := capsys.readouterr().out) and "no node offers" in text
+    show(answer(cluster_of(TWO_CARDS, node("b", allocatable={resource: "1"})), web), has_manifests=True)
+    assert "Yes: no manifest asks for a share." in (text := capsys.readouterr().out) and "pods with no share" in text
+
+
+def test_pods_of_a_priority_class_that_is_not_there_are_never_created():
+    web, high = (
+        deployment("web", 1000, priorityClassName="high"),
+        {"metadata": {"name": "high", "uid": "1"}, "value": 5},
+    )
+    report = answer(cluster_of(TWO_CARDS), web)
+    (obstacle,) = report["workloads"][0]["obstacles"]
+    assert (report["fits"], obstacle["path"]) == (False, "spec.template.spec.priorityClassName")
+    for known in ({"priority_classes": [high]}, {"hidden": ["PriorityClasses"]}):
+        assert answer(replace(cluster_of(TWO_CARDS), **known), web)["fits"]
+
+
+def test_only_manifests_may_count_on_pools_for_the_exit_status():
+    cluster = cluster_of(TWO_CARDS, owned(tenant("web", "a-0", 1000)), pools=[POOL])
+    reports = answer(cluster, deployment("new", 30000)), answer(cluster, without=["a"])
+    assert [(each["fitsNow"], each["fits"], exit_status(each)) for each in reports] == [
+        (False, True, 0),
+        (False, True, 1),
+    ]
