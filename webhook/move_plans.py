@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from gpuslice.core.errors import Finding, quoted
+from gpuslice.core.errors import Finding, listed, quoted
 from gpuslice.core.move_plan import PLAN_KEY, PROGRESS_KEY, Asker, MovePlan, PodRef, guarded_data, stored_plan_of
 from gpuslice.core.names import Install
 from gpuslice.core.rawjson import Json, mapping
@@ -76,8 +76,10 @@ class MovePlanGuard:
             cause = str(errors.exceptions[0]) or "the API server did not answer in time"
             problems = [Finding("", f"gpuslice cannot tell who may evict these pods: {cause}; run `gpuslice doctor`")]
         else:
-            denied = (pod for pod, answer in zip(pods, answers, strict=True) if not answer.result())
-            problems = [_denial(review.user, pod) for pod in denied]
+            denied: dict[str, list[str]] = {}
+            for pod in (pod for pod, answer in zip(pods, answers, strict=True) if not answer.result()):
+                denied.setdefault(pod.namespace, []).append(str(pod))
+            problems = [_denial(review.user, *each) for each in denied.items()]
         return Outcome(problems)
 
     async def _may_evict(self, user: Json, pod: PodRef) -> bool:
@@ -88,8 +90,6 @@ class MovePlanGuard:
         return mapping(answer, "status").get("allowed") is True
 
 
-def _denial(user: str, pod: PodRef) -> Finding:
-    right = f"`create` on pods/eviction in namespace {pod.namespace}"
-    return Finding(
-        "", f"user {quoted(user)} may not evict pod {pod}; ask for {right}, or have its owner apply the plan"
-    )
+def _denial(user: str, namespace: str, pods: list[str]) -> Finding:
+    fix = f"ask for `create` on pods/eviction in namespace {namespace}, or have someone who has it apply the plan"
+    return Finding("", f"user {quoted(user)} may not evict pod{'s' * (len(pods) > 1)} {listed(pods)}; {fix}")

@@ -68,7 +68,8 @@ def test_with_no_goal_it_plans_for_the_first_pod_in_the_schedulers_order_that_mo
         "  default/small: has room already",
         "  default/gated: is held by a scheduling gate",
     ]
-    assert "No GPU pod waits" in printed(lambda it: it.survey("another"), *NODES, *WEB, *pods)
+    elsewhere = printed(lambda it: it.survey("another"), *NODES, *WEB, *pods)
+    assert "No GPU pod waits" in elsewhere and "only in namespace 'another'" in elsewhere
 
 
 def test_with_no_pod_to_help_it_says_which_nodes_could_be_emptied_and_proposes_no_move(printed):
@@ -83,6 +84,8 @@ def test_with_no_pod_to_help_it_says_which_nodes_could_be_emptied_and_proposes_n
         "To empty one, name it: `gpuslice defrag --node a`.\n"
     )
     assert not Goals(listing_of(*objects)).survey(None).plan.moves
+    both = printed(lambda it: it.survey(None), *objects, tenant("bare-too", "c-0", 1024))
+    assert "  c: 2 pods may not be moved; the first: default/bare has no controller to replace it\n" in both
 
 
 def test_a_survey_is_bounded_plans_once_for_like_replicas_and_says_what_it_left_out(printed, monkeypatch):
@@ -109,6 +112,7 @@ def test_it_says_what_keeps_each_pod_in_place_whether_or_not_there_is_a_plan(pri
     helped = printed(lambda it: it.for_pod(train), *NODES, *kept, WEB[2], train, hidden=["PodDisruptionBudgets"])
 
     assert stuck.startswith("No moves make room for default/train: ")
+    assert "`gpuslice explain -n default train`" in stuck and "explain" not in helped
     assert helped.startswith("1 move would make room for default/train on c:\n  default/web-c  4096 MiB  c card 0  ->")
     assert {*reasons} <= {*stuck.splitlines()} & {*helped.splitlines()}
     assert "You may not list PodDisruptionBudgets" in helped

@@ -53,7 +53,7 @@ def test_a_plan_takes_the_right_to_evict_each_of_its_pods(cluster, changes):
     changes.grant("evictors", "default", "evictor", [rule], kind="Group")
     alone, in_group = cluster.plane.kubeconfig_as("ops"), cluster.plane.kubeconfig_as("ops", ["evictors"])
 
-    with pytest.raises(StoppedByWebhook, match=r"(?s)2 problems.*evict pod default/mine.*evict pod default/theirs"):
+    with pytest.raises(StoppedByWebhook, match="request: user 'ops' may not evict pods default/mine, default/theirs; "):
         store(alone, replace(PLAN, moves=moves))
     says = (
         "request: user 'ops' may not evict pod default/theirs; ask for `create` on pods/eviction in namespace default"

@@ -90,6 +90,8 @@ class Goals:
                 proposal = self._for_pod(pod, plans[kind])
         proposal = proposal or self._emptiable()
         proposal.waiting = waiting
+        if namespace:
+            proposal.notes.append(f"Waiting pods were looked for only in namespace {quoted(namespace)}.")
         if later := len(pods) - len(waiting):
             proposal.notes.append(f"Not looked at: {counted(later, 'later pod')}. Name one with --for.")
         return proposal

@@ -95,6 +95,8 @@ def show(report: Json, goal: Goal | None, *, applying: bool) -> None:
     notes = [*report["notes"]]
     if nodes and not nodes[0]["obstacle"]:
         notes.append(f"To empty one, name it: `gpuslice defrag --node {nodes[0]['name']}`.")
+    if goal and goal.pod and report["obstacle"]:
+        notes.append(f"`gpuslice explain -n {goal.pod.namespace} {goal.pod.name}` says more of the pod.")
     if moves and not applying:
         notes.append("Nothing was changed. Add --apply to make these moves; each pod is evicted, and starts anew.")
     if notes:
@@ -122,7 +124,7 @@ def _option(option: Json) -> str:
     if not (obstacle := option["obstacle"]):
         return f"{option['name']}: {counted(len(option['moves']), 'move') if option['moves'] else 'has room already'}"
     kept = [f"{_key(pod)} {pod['reason']}" for pod in option["kept"]]
-    return f"{option['name']}: {obstacle}" + (f": {listed(kept, 2)}" if kept else "")
+    return f"{option['name']}: {obstacle}" + (f"{'; the first' * (len(kept) > 1)}: {kept[0]}" if kept else "")
 
 
 def _section(page: Page, title: str, lines: Sequence[str]) -> None:
