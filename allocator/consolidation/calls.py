@@ -5,6 +5,7 @@ from itertools import islice
 from typing import cast
 
 from allocator.consolidation.history import HISTORY_KEY, History
+from allocator.query.volumes import shared_claims, with_claims_resolved
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.move_plan import StoredPlan, stored_plan_of
@@ -53,7 +54,8 @@ class Calls:
     async def pods_on(self, node: str) -> dict[str, Pod]:
         # From the API server's cache, which has an index by node. The mover reads each pod again before it evicts it.
         query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED['fieldSelector']}", "resourceVersion": "0"}
-        return {pod["metadata"]["uid"]: pod for pod in (await self._kube.get(PODS, query)).get("items") or ()}
+        pods = {pod["metadata"]["uid"]: pod for pod in (await self._kube.get(PODS, query)).get("items") or ()}
+        return with_claims_resolved(pods, await shared_claims(self._kube, pods.values()))
 
     async def repelling(self, ledger: Ledger) -> dict[str, Pod]:
         """The pods that could keep a replacement off a GPU node. One that is not yet read is taken to repel all."""

@@ -158,7 +158,8 @@ class Round:
         if plan.reaches_goal:
             return plan
         pod, reason = plan.staying[0]
-        return Stays(Cause.POD_STAYS if planner.movable.why_stays(pod) else Cause.NO_ROOM, f"pod {pod.key} {reason}")
+        cause = Cause.POD_STAYS if planner.movable.why_stays_on_node(pod) else Cause.NO_ROOM
+        return Stays(cause, f"pod {pod.key} {reason}")
 
     def _why_stays(self, name: str, pool: str) -> Stays | None:
         info, pods, settings = self._ledger.nodes[name].info, self._gpu_pods(name), self._settings

@@ -137,7 +137,7 @@ class Bookings:
         if held and (held.pod.uid, held.pod.namespace) == (holder.uid, holder.namespace):
             return True
         self._release(held)
-        if node not in ledger.rooms or not (held or self._has_room(booking, self._without_claim())):
+        if node not in ledger.rooms or not (held or self._is_free(node, booking.grants)):
             return False
         request = holder.demand.request
         if (cards := ledger.nodes[node].assignment(request, booking.move.cards) if request else ()) is None:
@@ -211,36 +211,36 @@ class Bookings:
         return replace(stand_in, priority=booking.priority)
 
     def _keep_way_back(self, booking: Booking) -> None:
-        ledger, old = self._ledger, booking.old
+        ledger, old, node = self._ledger, booking.move.pod, booking.move.source
+        held = booking.awaited.held if booking.awaited else ()
         if self.setback or (booking.heir and booking.heir.uid in ledger.bound):
             self._release(booking.way_back)
-        elif old and booking.way_back is None and old.uid not in ledger.bound and old.node in ledger.rooms:
-            # Only once: a stronger pod may take it.
-            stand_in = PodInfo(f"back-{old.uid}", "", old.name, "", _NO_DEMAND, old.grants, priority=old.priority)
-            booking.way_back = ledger.reserve(stand_in, old.node, (), Stage.BOOKED, math.inf)
+        # Only once: a stronger pod may take it.
+        elif held and not booking.way_back and old.uid not in ledger.bound and self._is_free(node, held):
+            stand_in = PodInfo(f"back-{old.uid}", "", old.name, "", _NO_DEMAND, held, priority=booking.priority)
+            booking.way_back = ledger.reserve(stand_in, node, (), Stage.BOOKED, math.inf)
 
     def _is_usable(self, heir: PodInfo, booking: Booking) -> bool:
         node = booking.move.destination
         snapshot = self._ledger.booked_room(heir, node)
-        return is_open_to(heir.demand, snapshot.room(node)) and self._has_room(booking, snapshot)
+        return is_open_to(heir.demand, snapshot.room(node)) and _has_room(snapshot, node, booking.grants)
 
-    def _without_claim(self) -> Snapshot:
+    def _is_free(self, node: str, grants: tuple[Grant, ...]) -> bool:
         """The plan's own claim overlaps pods that are leaving. Any other claim has taken the room."""
-        return self._ledger.snapshot(self._claim.pod.uid if self._claim and self._ledger.holds(self._claim) else "")
-
-    def _has_room(self, booking: Booking, snapshot: Snapshot) -> bool:
-        node = booking.move.destination
-        cards = {
-            card.uuid: room for card, room in zip(snapshot.node(node).cards, snapshot.room(node).cards, strict=True)
-        }
-        return all(
-            (card := cards.get(grant.uuid))
-            and card.takes_pods
-            and 0 <= grant.memory_mib <= card.free_mib
-            and 0 <= grant.cores <= card.free_cores
-            for grant in booking.grants
-        )
+        own = self._claim.pod.uid if self._claim and self._ledger.holds(self._claim) else ""
+        return node in self._ledger.rooms and _has_room(self._ledger.snapshot(own), node, grants)
 
     def _release(self, reservation: Reservation | None) -> None:
         if reservation and self._ledger.holds(reservation):
             self._ledger.release(reservation.pod.uid)
+
+
+def _has_room(snapshot: Snapshot, node: str, grants: tuple[Grant, ...]) -> bool:
+    cards = {card.uuid: room for card, room in zip(snapshot.node(node).cards, snapshot.room(node).cards, strict=True)}
+    return all(
+        (card := cards.get(grant.uuid))
+        and card.takes_pods
+        and 0 <= grant.memory_mib <= card.free_mib
+        and 0 <= grant.cores <= card.free_cores
+        for grant in grants
+    )

@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from allocator import metrics
 from allocator.moving.checks import Facts
 from allocator.preemption.eviction import Evictor
+from allocator.query.volumes import shared_claims
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.move_plan import GoalKind, MovePlan, PlannedMove, PodRef
@@ -31,7 +32,7 @@ class MoveCalls:
         # By UID: the pods whose anti-affinity, which never changes, can keep a replacement off a node.
         self._repelling: dict[str, Pod] = {}
 
-    async def facts(self, around: Iterable[PodRef], *, budgets: bool = False) -> Facts:
+    async def facts(self, around: Sequence[PodRef], *, budgets: bool = False) -> Facts:
         """Reads the namespaces of these pods afresh, and every pod with anti-affinity."""
         nodes = (node for node in self._ledger.nodes.values() if node.anti_affinity)
         repelling = {pod.uid: pod.namespace for node in nodes for pod in node.tenants.values() if pod.anti_affinity}
@@ -51,7 +52,8 @@ class MoveCalls:
                     if namespace in namespaces:
                         pods[uid] = pod
         others = {uid: pod for uid, pod in self._repelling.items() if pod["metadata"]["namespace"] not in namespaces}
-        return Facts(others | pods, allowed, time.time(), revisions)
+        claims = await shared_claims(self._kube, (pods[each.uid] for each in around if each.uid in pods))
+        return Facts(others | pods, allowed, time.time(), revisions, claims)
 
     async def rehearse(self, pod: PodInfo) -> str:
         """Tries the eviction as a dry run. Returns what refused it, or nothing."""

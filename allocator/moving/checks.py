@@ -1,12 +1,14 @@
 """Holds a stored plan against the cluster as it is now. Whoever wrote the plan, only the allocator decides."""
 
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from allocator.moving.destinations import Destinations, is_schedulable
 from allocator.moving.movable import Movable, replacement_of
 from allocator.preemption.budgets import Budget
 from allocator.preemption.members import waits_for_gang
+from allocator.query.volumes import SharedClaims
 from allocator.scheduling.lookahead import still_fits
 from allocator.state.info import PodInfo, unbound_pod_info
 from allocator.state.ledger import Ledger
@@ -33,6 +35,7 @@ class Facts(NamedTuple):
     budgets: Sequence[Budget]
     now: float
     revisions: Mapping[str, str]
+    claims: SharedClaims = MappingProxyType({})
 
 
 def check_age(plan: MovePlan, now: float) -> None:
@@ -110,13 +113,17 @@ class Checker:
         allowed = _destinations(ledger, self._facts.pods, [node]).of(self._facts.pods[pod.uid])
         if node not in allowed or not is_schedulable(snapshot.node(node)):
             raise Stop(f"the replacement of {move.pod} may not run on {node}")
-        new = replacement_of(pod)
+        new = replacement_of(pod, snapshot)
         snapshot.count(pod, granted(pod.grants), -1)
         seen = snapshot if is_booked else ledger.open_to(new, snapshot)
         demand, request, state = seen.within_quota(new), new.demand.request, ledger.nodes[node]
         if request is None or (cards := state.assignment(request, move.cards)) is None:
             raise Stop(f"{node} lacks the cards planned for {move.pod}, or they are not what its containers ask for")
-        if not seen.has_host_room(demand, node) or not still_fits(demand, seen.room_seen_by(demand, node), cards):
+        room = seen.room_seen_by(demand, node)
+        chosen = ((c.share, room.cards[p]) for c, own in zip(request.containers, cards, strict=True) for p in own)
+        if any(share.memory_on(card.size_mib, card.mig) < share.least_mib for share, card in chosen):
+            raise Stop(f"the replacement of {move.pod} would get less memory on {node} than the pod has now")
+        if not seen.has_host_room(demand, node) or not still_fits(demand, room, cards):
             raise Stop(f"the replacement of {move.pod} no longer has room or quota on its planned cards of {node}")
         snapshot.place(new, node, cards)
         allocation = state.allocation(pod.uid, request, cards)

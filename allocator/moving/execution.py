@@ -16,6 +16,7 @@ from allocator.moving.checks import Checker, Facts, Stop, cards_to_empty, check_
 from allocator.moving.emptying import Emptying
 from allocator.moving.record import Deposed, Record, Withdrawn
 from allocator.preemption.eviction import for_each
+from allocator.query.volumes import with_claims_resolved
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.unschedulable import UnschedulablePods
 from allocator.state.info import PodInfo
@@ -98,9 +99,9 @@ class Execution:
             if bookings.waiter:
                 bookings.observe_pod(facts.pods[bookings.waiter.uid])
             self._check_room()
-        except GpusliceError as error:
+        except Exception as error:
             # A pod that has been evicted already is still seen to its destination.
-            self.unwanted = str(error)
+            self.unwanted = _reason_for(error)
             bookings.close_all(but_under_way=True)
 
     async def run(self) -> Progress | None:
@@ -149,8 +150,10 @@ class Execution:
                     return f"the API server has failed for {_PATIENCE_SECONDS:.0f} s: {error}"
                 log.warning("%s is held up: %s", self.plan, error)
                 await asyncio.sleep(1)
-            except GpusliceError as error:
-                return str(error)
+            except (Deposed, Withdrawn):
+                raise
+            except Exception as error:
+                return _reason_for(error)
 
     async def _carry_out(self) -> None:
         # 1. Check the plan and book its room.
@@ -183,7 +186,7 @@ class Execution:
     async def _evict(self, index: int, booking: Booking | None) -> None:
         move, ledger, bookings = self.plan.moves[index], self._ledger, self.bookings
         has_moved = any(each.stage is Stage.READY for each in self.record.progress.moves)
-        deadline = time.monotonic() + (_BUDGET_SECONDS if has_moved else 0)
+        deadline = time.monotonic() + (min(_BUDGET_SECONDS, ledger.settings.move_timeout_seconds) if has_moved else 0)
         while True:
             facts = await self._facts([move.pod])
             if booking is None or has_gone(move, facts.pods):
@@ -217,13 +220,16 @@ class Execution:
         if self.bookings.waiter_has_other_room:
             raise Stop(f"{self.plan.goal.pod} has found room, so no further move is needed")
         self._check_room()
-        assert booking.reservation is not None
+        if booking.reservation is None or not ledger.holds(booking.reservation):
+            # An earlier try has opened the booking, and a new replica has come before the eviction.
+            raise Stop(f"the room for {move.pod} on {move.destination} has been taken")
         snapshot = ledger.booked_room(booking.reservation.pod, move.destination)
         Checker(ledger, facts, snapshot).grants(move, is_booked=True)
         old = facts.pods[move.pod.uid]
         owners, key = old["metadata"].get("ownerReferences"), key_of(old, ledger)
         alike = (uid for uid, pod in facts.pods.items() if pod["metadata"].get("ownerReferences") == owners)
-        return Awaited(key, tuple(uid[:UID_PREFIX] for uid in alike), booking.grants, booking.priority)
+        siblings = tuple(uid[:UID_PREFIX] for uid in alike)
+        return Awaited(key, siblings, booking.grants, booking.priority, ledger.bound[move.pod.uid].grants)
 
     def _check_wanted(self) -> None:
         if reason := self.bookings.setback or self.unwanted:
@@ -337,8 +343,8 @@ class Execution:
             facts = await self._calls.facts(around, budgets=budgets)
         finally:
             self._news = None
-        pods = {**facts.pods, **news}
-        return facts._replace(pods={uid: pod for uid, pod in pods.items() if pod})
+        pods = {uid: pod for uid, pod in {**facts.pods, **news}.items() if pod}
+        return facts._replace(pods=with_claims_resolved(pods, facts.claims))
 
     def _seconds_to_leave(self, pods: Sequence[PodRef]) -> float:
         """What is left of their longest grace period. Until then they keep their room, quota and name."""
@@ -357,6 +363,14 @@ class Execution:
         await self._lead()
         if (progress, progress.leader) != (self.record.progress, self.record.term):
             await self.record.write(replace(progress, emptied=self._emptying.recent))
+
+
+def _reason_for(error: Exception) -> str:
+    """Any error ends just the plan. If it ended the process, the next leader would take the plan up and meet it too."""
+    if isinstance(error, GpusliceError):
+        return str(error)
+    log.error("a plan of moves has failed", exc_info=error)
+    return f"the allocator met an unexpected {type(error).__name__}; its log has the details"
 
 
 def _ref(booking: Booking) -> PodRef | None:

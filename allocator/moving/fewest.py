@@ -55,7 +55,7 @@ class Stages:
 
     # With every destination reserved and no pod evicted. It has no room that a waiting pod will take.
     before: Snapshot
-    # With the moves made and the waiting pods placed.
+    # With the moves made and the waiting pod placed.
     after: Snapshot
 
 
@@ -63,7 +63,6 @@ class Found(NamedTuple):
     placed: Placed
     leaving: Sequence[PodInfo]
     replacements: list[Placed]
-    stages: Stages
 
 
 class _Tenant(NamedTuple):
@@ -219,7 +218,7 @@ class Search:
             after.place(*new)
         if cost.moves < self._to_beat.moves:
             self._last_step_for_ties = self._effort.steps + _STEPS_FOR_TIES
-        self._best = Found(Placed(self._pod, node, cards), leaving, plan.placed, Stages(plan.snapshot, after))
+        self._best = Found(Placed(self._pod, node, cards), leaving, plan.placed)
         self._to_beat = cost
         return True
 
@@ -235,10 +234,10 @@ class Search:
         """Places the waiting pod on `after`, and finds room for the replacements that is free both now and then."""
         placed = Placed(self._pod, node, cards)
         after.place(*placed)
-        return self._rehoming.place(leaving, kept_for(placed, Stages(self._stages.before, after)))
+        return self._rehoming.place(leaving, _kept_for(placed, Stages(self._stages.before, after)))
 
 
-def kept_for(placed: Placed, stages: Stages) -> Snapshot:
+def _kept_for(placed: Placed, stages: Stages) -> Snapshot:
     """`before`, without the room and quota of a waiting pod that has been placed on `after`."""
     pod, node, assignment = placed
     room = stages.before.room(node)

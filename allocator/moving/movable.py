@@ -13,12 +13,14 @@ from allocator.preemption.members import gang_of
 from allocator.query.unweighed import PREFERENCES, not_considered
 from allocator.state.info import DO_NOT_DISRUPT, REQUIRED, PodInfo
 from allocator.state.ledger import Ledger
+from allocator.state.predicates import claims_volumes
+from allocator.state.snapshot import Snapshot
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError, listed
 from gpuslice.core.objects import Pod
-from gpuslice.core.pods import MIRROR, condition, controller_of
+from gpuslice.core.pods import MIRROR, condition, controller_of, is_ready
 from gpuslice.core.rawjson import Json, annotations_of, comma_list, mapping, sequence
-from gpuslice.core.request.model import PodRequest
+from gpuslice.core.request.model import PodRequest, Share
 
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 SAFE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
@@ -43,18 +45,27 @@ def replacement_key(pod: Pod, request: PodRequest | None) -> str:
     return f"{owner.get('uid')}/{hashlib.sha256(repr((name, asked)).encode()).hexdigest()[:16]}"
 
 
-def replacement_of(pod: PodInfo) -> PodInfo:
-    """The pod that will take this one's place, as a plan places it: packed, whatever policy it asks for."""
-    request = pod.demand.request
+def replacement_of(pod: PodInfo, snapshot: Snapshot | None = None) -> PodInfo:
+    """The pod that will take this one's place, as a plan places it: packed, whatever policy it asks for.
+
+    Given a snapshot with the pod's cards, it fits only where each container gets no less memory than it has now.
+    """
+    request, held = pod.demand.request, {grant.uuid: grant.memory_mib for grant in pod.grants}
     assert request is not None
-    # Its percentage is not cut down to the old pod's charge, as it is charged anew. `most_mib` keeps it off the cards
-    # where it would cost more than that.
-    containers = tuple(
-        replace(c, share=replace(c.share, charged_mib=None)) if c.share.memory_mib is None and request.most_mib else c
-        for c in request.containers
-    )
-    request = replace(request, containers=containers, node_policy="pack", card_policy="pack")
-    return replace(pod, node="", grants=(), awaits_plugin=False, demand=replace(pod.demand, request=request))
+    cards = list(zip(snapshot.node(pod.node).cards, snapshot.room(pod.node).cards, strict=False)) if snapshot else []
+
+    def renewed(share: Share) -> Share:
+        # The ledger does not say which of the pod's cards a container has, so the largest counts.
+        now = (min(held[c.uuid], share.memory_on(room.size_mib, room.mig)) for c, room in cards if c.uuid in held)
+        if (least := max(now, default=0)) > (share.memory_mib or 0):
+            share = replace(share, least_mib=least)
+        # A percentage is not cut down to the old pod's charge, as it is charged anew. `most_mib` keeps it off the cards
+        # where it would cost more than that.
+        return replace(share, charged_mib=None) if share.memory_mib is None and request.most_mib else share
+
+    containers = tuple(replace(c, share=renewed(c.share)) for c in request.containers)
+    packed = replace(request, containers=containers, node_policy="pack", card_policy="pack")
+    return replace(pod, node="", grants=(), awaits_plugin=False, demand=replace(pod.demand, request=packed))
 
 
 class Movable:
@@ -69,11 +80,10 @@ class Movable:
         pods: Mapping[str, Pod],
         budgets: Sequence[Budget],
         now: float,
-        min_age_seconds: float = 0,
         revisions: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
         self._ledger, self._pods, self._budgets = ledger, pods, budgets
-        self._now, self._min_age, self._revisions = now, min_age_seconds, revisions
+        self._now, self._revisions = now, revisions
         self._covering: dict[object, list[Budget]] = {}
 
     def why_stays(self, pod: PodInfo) -> str:
@@ -96,6 +106,12 @@ class Movable:
                 )
         except GpusliceError as error:
             return f"cannot be judged: {error}"
+
+    def why_stays_on_node(self, pod: PodInfo) -> str:
+        """`why_stays`, where another card of the pod's own node would not do."""
+        if reason := self.why_stays(pod):
+            return reason
+        return "is pinned to its node by name" if _is_pinned(self._pods[pod.uid]["spec"]) else ""
 
     def is_guarded(self, pod: PodInfo) -> bool:
         """Whether a disruption budget covers the pod."""
@@ -120,10 +136,10 @@ class Movable:
             return "is a member of a gang"
         if (scheduler := spec.get("schedulerName", settings.scheduler_name)) not in settings.our_schedulers:
             return f"is placed by another scheduler, {scheduler}"
-        if _is_pinned(spec):
-            return "is pinned to its node by name"
         if volume := _host_path(raw):
             return f"keeps data on its node, in the hostPath volume {volume}"
+        if claimed := [each["name"] for each in sequence(spec, "volumes") if claims_volumes({"volumes": [each]})]:
+            return f"has the volume {claimed[0]}, which is not known to be storage that several nodes can mount at once"
         if unweighed := [name for name in not_considered(spec, self._ledger, ()) if name not in PREFERENCES]:
             return f"has {listed(unweighed)}, which a plan cannot weigh"
         return ""
@@ -134,8 +150,8 @@ class Movable:
             return "belongs to a workload that is being rolled out"
         if condition(raw, "Ready").get("status") == "False":
             return "is not Ready"
-        if self._min_age and self._now - pod.created < self._min_age:
-            return f"is younger than {self._min_age:g} s"
+        if (unready := self._unready.get(workload)) and unready < _place_in_set(raw):
+            return f"comes after {unready[1]}, which is not Ready, so its StatefulSet may not replace it"
         # Each move waits for a Ready replacement, so a budget that allows one disruption allows them all in turn.
         budgets = self._budgets_of(pod)
         if len(budgets) > 1:
@@ -150,6 +166,18 @@ class Movable:
         first: dict[str, str] = {}
         found = (_revision_of(pod) for pod in self._pods.values() if "deletionTimestamp" not in pod["metadata"])
         return {workload for workload, revision in found if first.setdefault(workload, revision) != revision}
+
+    @cached_property
+    def _unready(self) -> dict[str, tuple[int, str]]:
+        """By a StatefulSet's UID: its first pod that is not Ready. By default it creates no later one meanwhile."""
+        members = (pod for pod in self._pods.values() if controller_of(pod).get("kind") == "StatefulSet")
+        unready = (pod for pod in members if not is_ready(pod) or "deletionTimestamp" in pod["metadata"])
+        return {_revision_of(pod)[0]: _place_in_set(pod) for pod in sorted(unready, key=_place_in_set, reverse=True)}
+
+
+def _place_in_set(pod: Pod) -> tuple[int, str]:
+    """Sorts the pods of one StatefulSet by their ordinals."""
+    return len(pod["metadata"]["name"]), pod["metadata"]["name"]
 
 
 def why_not_replaced(pod: Pod) -> str:

@@ -6,10 +6,10 @@ from functools import cache, cached_property
 from itertools import chain
 from types import MappingProxyType
 
-from allocator.gangs.peers import Domains, rules_among
-from allocator.gangs.planning import Member, Placed, hardest_first, plan_gang, weakest
+from allocator.gangs.peers import rules_among
+from allocator.gangs.planning import Member, Placed, plan_gang
 from allocator.moving.destinations import Destinations, is_schedulable
-from allocator.moving.fewest import Search, Stages, kept_for
+from allocator.moving.fewest import Search, Stages
 from allocator.moving.movable import Movable, belongs_to_node, replacement_key, replacement_of, why_not_replaced
 from allocator.moving.outcome import Move, Plan, Stay
 from allocator.moving.rehoming import NO_ROOM_TOGETHER, Rehoming, without_cards
@@ -39,8 +39,7 @@ _ANY_REPLACEMENT = PodInfo("", "", "", "", Demand(None), priority=-(2**31))
 class Planner:
     """Plans on the ledger as it is now: make a new one after any await. See `Movable` for the first arguments.
 
-    Room is made only on `sources`, and pods go only to `destinations`, both names of nodes. `snapshot` stands in for
-    the ledger's own; name its imaginary nodes among `destinations`.
+    Pods go only to the nodes named in `destinations`.
     """
 
     def __init__(
@@ -51,42 +50,31 @@ class Planner:
         budgets: Sequence[Budget],
         now: float,
         *,
-        min_age_seconds: float = 0,
         revisions: Mapping[str, str] = MappingProxyType({}),
-        sources: Collection[str] | None = None,
         destinations: Collection[str] | None = None,
-        snapshot: Snapshot | None = None,
     ) -> None:
         self._ledger, self._placer, self._pods = ledger, placer, pods
-        self._snapshot = snapshot or ledger.snapshot()
-        self._sources = None if sources is None else set(sources)
+        self._snapshot = ledger.snapshot()
         self._allowed = ledger.rooms if destinations is None else destinations
-        self.movable = Movable(ledger, pods, budgets, now, min_age_seconds, revisions)
+        self.movable = Movable(ledger, pods, budgets, now, revisions)
 
-    def make_room(self, *waiting: Pod) -> Plan:
-        """The fewest moves after which the waiting pod fits, or all these members of a gang.
-
-        For a gang, room is made for one member after another, which may take more moves than need be.
-        """
+    def make_room(self, waiting: Pod) -> Plan:
+        """The fewest moves after which the waiting pod fits."""
         try:
             with confined("the waiting pod"):
-                read = [unbound_pod_info(pod, self._ledger.settings) for pod in waiting]
+                pod, problems = unbound_pod_info(waiting, self._ledger.settings)
         except GpusliceError as error:
             return Plan(obstacle=str(error))
-        for pod, problems in read:
-            if problems or pod.demand.request is None:
-                return Plan(obstacle=f"{pod.key} has no GPU request that can be read")
-        usable = Destinations(self._ledger, self._pods, self._with_cards(self._ledger.rooms))
-        rules = rules_among([(p["spec"], mapping(p, "metadata", "labels")) for p in waiting], read[0][0].namespace)
-        members = [Member(pod, usable.of(raw), own) for (pod, _), raw, own in zip(read, waiting, rules, strict=True)]
-        stages = self._stages(members)
-        if (at_once := plan_gang(members, stages.after, self._placer)).fits:
+        if problems or pod.demand.request is None:
+            return Plan(obstacle=f"{pod.key} has no GPU request that can be read")
+        nodes = Destinations(self._ledger, self._pods, self._with_cards(self._ledger.rooms)).of(waiting)
+        stages = self._stages(pod)
+        if (at_once := plan_gang([Member(pod, nodes)], stages.after, self._placer)).fits:
             plan = Plan(placed=tuple(at_once.placed))
         else:
-            beside = [each for pod in waiting for each in companions(pod["spec"], pod["metadata"]["namespace"])]
-            plan = self._make_room(members, stages, beside)
+            plan = self._make_room(pod, nodes, stages, companions(waiting["spec"], pod.namespace))
             plan = plan._replace(proven=plan.proven and not at_once.gave_up)
-        return plan._replace(not_considered=self._unweighed(waiting))
+        return plan._replace(not_considered=self._unweighed([waiting]))
 
     def empty_node(self, node: str, *, onto_empty: bool = False) -> Plan:
         """Moves every GPU pod off the node, or none. Without `onto_empty`, only to nodes that have a GPU pod."""
@@ -94,8 +82,8 @@ class Planner:
             return Plan(obstacle=f"{node} is not a node with cards")
         others = frozenset(each.name for each in self._schedulable) - {node}
         used = others if onto_empty else frozenset(filter(self._is_used, others))
-        plan = self._empty(self._tenants(node), self._snapshot, used)
-        if used == others or plan.reaches_goal or any(self.movable.why_stays(pod) for pod, _ in plan.staying):
+        plan = self._empty(self._tenants(node), why_stays := self.movable.why_stays_on_node, self._snapshot, used)
+        if used == others or plan.reaches_goal or any(why_stays(pod) for pod, _ in plan.staying):
             return plan
         rehoming = self._rehoming(self._open(self._snapshot), Effort(), others - used)
         only_there = "has room only on a node that is empty now"
@@ -111,7 +99,8 @@ class Planner:
         if not room.cards or all(card.uuid != uuid for card in self._snapshot.node(node).cards):
             return Plan(obstacle=f"{node} has no card {uuid}")
         pods = [pod for pod in self._tenants(node) if any(grant.uuid == uuid for grant in pod.grants)]
-        return self._empty(pods, self._snapshot.fork({node: without_cards(room, self._snapshot.node(node), [uuid])}))
+        others = without_cards(room, self._snapshot.node(node), [uuid])
+        return self._empty(pods, self.movable.why_stays, self._snapshot.fork({node: others}))
 
     def drain(self, nodes: Collection[str]) -> Plan:
         """What draining the nodes would do, whatever protects their pods. `staying` would be left without a card.
@@ -147,43 +136,31 @@ class Planner:
             not_considered=self._unweighed(self._pods[pod.uid] for pod in pods),
         )
 
-    def _make_room(self, members: list[Member], stages: Stages, beside: Sequence[Budget]) -> Plan:
+    def _make_room(self, waiting: PodInfo, nodes: Collection[str], stages: Stages, beside: Sequence[Budget]) -> Plan:
         def why_stays(pod: PodInfo) -> str:
             if reason := self.movable.why_stays(pod):
                 return reason
             return "is a pod that the waiting one must run beside" if any(each.covers(pod) for each in beside) else ""
 
-        moves: list[Move] = []
-        placed, domains, effort, proven = [], Domains(), Effort(), len(members) == 1
-        for member in hardest_first(members):
-            nodes = frozenset(node for node in member.nodes if domains.allow(member.rules, stages.after.node(node)))
-            if (alone := plan_gang([Member(member.pod, nodes)], stages.after, self._placer)).fits:
-                placed.append(alone.placed[0])
-                stages = Stages(kept_for(placed[-1], Stages(stages.before, alone.snapshot)), alone.snapshot)
-            else:
-                rehoming = self._rehoming(stages.before, effort)
-                search = Search(member.pod, stages, rehoming, why_stays, self.movable.is_guarded, effort)
-                sources = [node for node in nodes if self._is_source(node)]
-                if (found := search.run(sources)) is None:
-                    plan = self._why_no_room(member.pod, sources, stages.after, search)
-                    return plan._replace(proven=search.is_proven and not placed)
-                moves += self._moves(found.leaving, found.replacements)
-                placed.append(found.placed)
-                stages, proven = found.stages, proven and search.is_proven
-            domains = domains.adding(member.rules, stages.after.node(placed[-1].node))
-        return Plan(tuple(moves), placed=tuple(placed), proven=proven or len(moves) <= 1)
+        rehoming = self._rehoming(stages.before, effort := Effort())
+        search = Search(waiting, stages, rehoming, why_stays, self.movable.is_guarded, effort)
+        sources = [node for node in nodes if is_schedulable(self._snapshot.node(node))]
+        if (found := search.run(sources)) is None:
+            plan = self._why_no_room(waiting, sources, stages.after, search)
+            staying = tuple(Stay(pod, self.movable.why_stays_on_node(pod) or why) for pod, why in plan.staying)
+            return plan._replace(staying=staying, proven=search.is_proven)
+        moves = self._moves(found.leaving, found.replacements)
+        return Plan(moves, placed=(found.placed,), proven=search.is_proven or len(moves) <= 1)
 
-    def _stages(self, members: Sequence[Member]) -> Stages:
-        """The cluster as the replacements find it, and as the waiting pods do once the terminating ones have gone."""
-        snapshot, own = self._snapshot.fork(), {member.pod.uid for member in members}
-        for reservation in filter(None, map(self._ledger.reservations.get, own)):
-            snapshot.release(reservation.pod)
+    def _stages(self, waiting: PodInfo) -> Stages:
+        """The cluster as the replacements find it, and as the waiting pod does once the terminating ones have gone."""
+        snapshot = self._ledger.snapshot(waiting.uid)
         after = snapshot.fork()
         for pod in self._ledger.bound.values():
             if pod.ends_at is not None and after.room(pod.node).cards:
                 after.remove_pods(pod.node, [pod])
-        after.set_aside(self._ledger.saved_from(weakest(members)), Demand(None))
-        return Stages(self._open(snapshot, own), after)
+        after.set_aside(self._ledger.saved_from(waiting), Demand(None))
+        return Stages(self._open(snapshot, [waiting.uid]), after)
 
     def _why_no_room(self, pod: PodInfo, nodes: Collection[str], after: Snapshot, search: Search) -> Plan:
         assert pod.demand.request is not None
@@ -199,11 +176,18 @@ class Planner:
         saved = ", beside the room that is saved for a longer wait" if self._ledger.saved_from(pod) else ""
         return Plan(obstacle=f"{pod.key} fits no node that it may use, even an empty one{saved}")
 
-    def _empty(self, pods: Sequence[PodInfo], snapshot: Snapshot, nodes: frozenset[str] | None = None) -> Plan:
-        if staying := [Stay(pod, reason) for pod in pods if (reason := self.movable.why_stays(pod))]:
+    def _empty(
+        self,
+        pods: Sequence[PodInfo],
+        why_stays: Callable[[PodInfo], str],
+        snapshot: Snapshot,
+        nodes: frozenset[str] | None = None,
+    ) -> Plan:
+        if staying := [Stay(pod, reason) for pod in pods if (reason := why_stays(pod))]:
             return Plan(obstacle=f"{counted(len(staying), 'pod')} may not be moved", staying=tuple(staying))
         rehoming, proven = self._rehoming(self._open(snapshot), Effort(), nodes), True
-        if not (staying := [Stay(pod, reason) for pod in pods if (reason := rehoming.why_homeless(pod))]):
+        homeless = ((pod, rehoming.why_homeless(pod)) for pod in pods)
+        if not (staying := [Stay(pod, self.movable.why_stays_on_node(pod) or why) for pod, why in homeless if why]):
             if (found := rehoming.place(pods)).fits:
                 return Plan(self._moves(pods, found.placed))
             placed, proven = {each.pod.uid for each in found.placed}, not found.gave_up
@@ -258,9 +242,6 @@ class Planner:
     def _is_used(self, node: str) -> bool:
         """Whether the node has a GPU pod that is not leaving."""
         return any(pod.grants and pod.ends_at is None for pod in self._snapshot.tenants(node))
-
-    def _is_source(self, node: str) -> bool:
-        return (self._sources is None or node in self._sources) and is_schedulable(self._snapshot.node(node))
 
     def _with_cards(self, nodes: Iterable[str]) -> list[NodeInfo]:
         return [self._snapshot.node(name) for name in nodes if self._snapshot.room(name).cards]

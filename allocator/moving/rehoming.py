@@ -40,7 +40,7 @@ class Rehoming:
 
     def member(self, pod: PodInfo) -> Member:
         if pod.uid not in self._members:
-            self._members[pod.uid] = Member(replacement_of(pod), self._nodes_of(pod))
+            self._members[pod.uid] = Member(replacement_of(pod, self._snapshot), self._nodes_of(pod))
         return self._members[pod.uid]
 
     def homes(self, pod: PodInfo) -> Iterable[str]:
@@ -65,6 +65,8 @@ class Rehoming:
             unlimited = replace(demand, request=replace(request, most_mib=None))
             if any(self._with_cards(pod, unlimited)):
                 return "would take more than it is charged for on the larger cards that have room"
+        if (any_size := replacement_of(pod).demand) != demand and any(self._with_cards(pod, any_size)):
+            return "would get less memory than it has now on the cards that have room"
         return NO_ROOM_ELSEWHERE
 
     def place(self, pods: Sequence[PodInfo], snapshot: Snapshot | None = None) -> GangPlan:

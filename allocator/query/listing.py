@@ -10,6 +10,7 @@ from allocator.gangs.needs import count_succeeded
 from allocator.preemption.budgets import Budget
 from allocator.preemption.eviction import list_budgets
 from allocator.query.gangs import members_awaited
+from allocator.query.volumes import shared_claims, with_claims_resolved
 from allocator.scheduling.placer import Placer
 from allocator.state.ledger import Ledger
 from gpuslice.core.gang import Gang
@@ -28,7 +29,7 @@ class Listing(NamedTuple):
 
     ledger: Ledger
     placer: Placer
-    # By UID: every unfinished pod, bound or not.
+    # By UID: every unfinished pod, bound or not, as `with_claims_resolved` leaves it.
     pods: dict[str, Pod]
     budgets: list[Budget]
     # By a StatefulSet's UID: the revision of the pods that it now creates.
@@ -45,7 +46,8 @@ async def load_listing(kube: Kube, settings: Settings) -> Listing:
 
 async def complete_listing(kube: Kube, ledger: Ledger, pods: dict[str, Pod]) -> Listing:
     """Reads what a plan needs besides the ledger and the pods that `load_ledger` has kept."""
-    listing = Listing(ledger, Placer(ledger), pods, [], {}, [])
+    claims = await shared_claims(kube, (pods[uid] for uid, pod in ledger.bound.items() if pod.grants and uid in pods))
+    listing = Listing(ledger, Placer(ledger), with_claims_resolved(pods, claims), [], {}, [])
     if await load_gang_sizes(kube, ledger, ledger.gangs.states):
         listing.hidden.append("pod groups")
     try:

@@ -54,7 +54,7 @@ def now_fitting(waiters: Iterable[Waiter], ledger: Ledger, placer: Placer) -> It
             trial.release(claim.pod)
         elif question in hopeless:
             continue
-        seen = ledger.open_to(pod, trial)
+        seen = trial if claim and claim.is_ahead else ledger.open_to(pod, trial)
         try:
             placement = None if why_uncovered(pod, ledger) else placer.best(seen.within_quota(pod), waiter.nodes, seen)
         except Unfinished:

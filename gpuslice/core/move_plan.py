@@ -178,16 +178,19 @@ class Awaited:
     siblings: tuple[str, ...]
     grants: tuple[Grant, ...]
     priority: int
+    # What the evicted pod held.
+    held: tuple[Grant, ...] = ()
 
     def to_json(self) -> Json:
-        grants = [grant.to_json() for grant in self.grants]
-        return {"key": self.key, "siblings": list(self.siblings), "grants": grants, "priority": self.priority}
+        room = {"grants": [each.to_json() for each in self.grants], "held": [each.to_json() for each in self.held]}
+        return {"key": self.key, "siblings": list(self.siblings), **room, "priority": self.priority}
 
     @classmethod
     def from_json(cls, value: object) -> "Awaited":
         siblings = tuple(map(str, take(value, "siblings", list)))
         grants = tuple(map(Grant.from_json, take(value, "grants", list)))
-        return cls(take(value, "key", str), siblings, grants, take(value, "priority", int))
+        held = tuple(map(Grant.from_json, take(value, "held", list, [])))
+        return cls(take(value, "key", str), siblings, grants, take(value, "priority", int), held)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import Explanation
 from gpuslice.cli.inspection.installs import full_name
 from gpuslice.cli.inspection.moves import planner_of, room_for, running_plan
-from gpuslice.core.errors import counted
+from gpuslice.core.errors import counted, listed
 from gpuslice.core.move_plan import Stage, StoredPlan
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
@@ -24,6 +24,9 @@ async def with_moves(
     if stored and stored.plan.goal.pod and stored.plan.goal.pod.uid == pod["metadata"]["uid"]:
         fix = "Wait for the moves. `gpuslice defrag --withdraw` ends them."
         return replace(explanation, details=[_how_far(stored), *explanation.details], fixes=[fix])
+    if stored and (booked := [n.name for n in explanation.nodes if n.fits and n.name in _nodes_of(stored)]):
+        kept = f"Plan {stored.plan.id} moves pods, and may hold the room that looks free on {listed(booked, 3)}."
+        return replace(explanation, details=[kept, *explanation.details])
     if explanation.quota or any(node.fits for node in explanation.nodes):
         return explanation
     listing = await complete_listing(kube, ledger, pods)
@@ -35,6 +38,10 @@ async def with_moves(
     )
     fix = f"Make room by moving {counted(len(moves), 'other pod')}{unless}: `{command}` shows how."
     return replace(explanation, fixes=[fix, *explanation.fixes])
+
+
+def _nodes_of(stored: StoredPlan) -> set[str]:
+    return {node for move in stored.plan.moves for node in (move.source, move.destination)}
 
 
 def _how_far(stored: StoredPlan) -> str:

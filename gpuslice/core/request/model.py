@@ -22,20 +22,24 @@ class Share:
     cores: int = 0
     # What quota was charged for each card. No percentage and no MIG instance is granted beyond it.
     charged_mib: int | None = None
+    # It cannot use a card where it would get less. Only a plan of moves sets this.
+    least_mib: int = 0
 
     @property
     def exclusive(self) -> bool:
         return self.cores == ALL_CORES
 
     def memory_on(self, card_mib: int, mig: bool = False) -> int:
-        """The MiB that the share takes of such a card. It takes all of a MIG instance, or 0 if it cannot use it."""
+        """The MiB that the share takes of such a card, or 0 if it cannot use it. It takes all of a MIG instance."""
         if mig:
             paid_for = self.charged_mib is None or card_mib <= self.charged_mib
-            return card_mib if paid_for and self.fits_instance(card_mib) else 0
-        if self.memory_mib is not None:
-            return self.memory_mib
-        memory = max(1, card_mib * self.memory_percent // 100)
-        return memory if self.charged_mib is None else min(memory, self.charged_mib)
+            memory = card_mib if paid_for and self.fits_instance(card_mib) else 0
+        elif self.memory_mib is not None:
+            memory = self.memory_mib
+        else:
+            memory = max(1, card_mib * self.memory_percent // 100)
+            memory = memory if self.charged_mib is None else min(memory, self.charged_mib)
+        return memory if memory >= self.least_mib else 0
 
     def held_on(self, card_mib: int, mig: bool = False) -> int:
         """The MiB of such a card that the share keeps from other pods: with 100 cores, all of it."""

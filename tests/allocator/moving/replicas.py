@@ -1,8 +1,12 @@
-"""Running replicas, and a planner over them, for tests that need no cluster."""
+"""Running replicas, and a planner over them, mostly for tests that need no cluster."""
+
+import time
 
 from allocator.moving.planning import Planner
 from allocator.scheduling.placer import Placer
+from gpuslice.kube.paths import object_path
 from tests.builders import ledger_of, tenant
+from tests.cluster import wait_for
 
 NOW = 1_800_000_000
 
@@ -36,3 +40,25 @@ def moved(plan):
 def kept(plan):
     assert not plan.reaches_goal
     return {stay.pod.name: stay.reason for stay in plan.staying}
+
+
+def bound_claim(cluster, name, mode="ReadWriteMany", labels=None, **spec):
+    """Makes a volume, on NFS by default, and a claim that is bound to it. Returns the entry for a pod's `volumes`."""
+
+    def make(kind, namespace, phase, **spec):
+        spec |= {"accessModes": [mode], "storageClassName": ""}
+        metadata = {"name": name, "labels": labels or {}, **({"namespace": namespace} if namespace else {})}
+        cluster.api.apply({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+        path = object_path("v1", f"{kind.lower()}s", name, namespace)
+
+        def has_phase():
+            # If its controller's first try fails, only a change saves waiting 15 s for the next.
+            touched = cluster.api.patch(path, {"metadata": {"annotations": {"touched": str(time.time())}}})
+            return touched["status"]["phase"] in (phase, "Bound")
+
+        wait_for(has_phase, f"{name} to be {phase}")
+
+    source, size = {} if "hostPath" in spec else {"nfs": {"server": "nfs.invalid", "path": "/"}}, {"storage": "1Gi"}
+    make("PersistentVolume", "", "Available", capacity=size, **source, **spec)
+    make("PersistentVolumeClaim", "default", "Bound", volumeName=name, resources={"requests": size})
+    return {"name": name, "persistentVolumeClaim": {"claimName": name}}

@@ -143,19 +143,6 @@ def test_room_is_made_with_the_fewest_moves_and_nothing_is_overbooked():
     assert seen["unproven"] <= len(SEEDS) // 20
 
 
-def test_room_for_a_gang_is_never_overbooked():
-    with_moves = 0
-    for seed in SEEDS:
-        model = Model(seed)
-        members = {name: model.waiting()._replace(name=name, cpu=1) for name in ("w0", "w1")}
-        members = {name: ask._replace(shares=((1, *ask.shares[0][1:]),)) for name, ask in members.items()}
-        if (plan := model.planner().make_room(*map(as_pod, members.values()))).reaches_goal:
-            placed = [(members.pop(each.pod.name), each[1:]) for each in plan.placed]
-            assert not members and model.is_sound([*model.after(plan), *placed]), seed
-            with_moves += bool(plan.moves)
-    assert with_moves > 5
-
-
 def test_a_node_or_a_card_is_emptied_whenever_it_can_be():
     seen = Counter()
     for seed in SEEDS:

@@ -8,13 +8,15 @@ from datetime import timedelta
 import pytest
 
 from allocator import metrics
-from allocator.moving.checks import Facts
+from allocator.moving.checks import Facts, Stop
 from allocator.moving.emptying import LINGER_SECONDS, Emptying
 from allocator.moving.execution import Execution
 from allocator.moving.record import Record
 from allocator.scheduling.placer import Placer
 from allocator.scheduling.scheduler import Scheduler
+from allocator.scheduling.unschedulable import now_fitting
 from gpuslice.core import names
+from gpuslice.core.allocation import Grant
 from gpuslice.core.move_plan import (
     Asker,
     Emptied,
@@ -29,7 +31,7 @@ from gpuslice.core.move_plan import (
 )
 from gpuslice.core.settings.install import Settings
 from tests.allocator.preemption.bench import Bench
-from tests.builders import bound, info_of, ledger_of, node, pod, tenant
+from tests.builders import PERCENT, bound, info_of, ledger_of, node, pod, tenant
 
 CARD = 16384
 NODES = ["a", "b"]
@@ -228,6 +230,57 @@ def test_the_next_leader_books_for_a_pod_that_has_gone_and_knows_its_replacement
     assert scene.take_up(plan, Progress.decode(progress.encode())) == ""
     assert scene.place(sibling, ["b"]) is None
     assert scene.place(new_replica("new")) == "b-0"
+
+
+def test_the_next_leader_keeps_the_old_room_until_the_replacement_is_placed():
+    awaited, plan = under_way().bookings.under_way.awaited, plan_of()
+    progress = Progress.starting(plan).with_move(0, MoveProgress(Stage.EVICTED, awaited=awaited))
+    scene = Scene()
+    del scene.objects["uid-old"]
+    scene.ledger.forget_pod("uid-old")
+    assert scene.take_up(plan, Progress.decode(progress.encode())) == ""
+    assert scene.place(waiter()) is None
+    assert scene.place(new_replica("new")) == "b-0"
+    scene.bind(new_replica("new"))
+    assert scene.place(waiter()) == "a-0"
+
+
+def test_the_next_leader_stops_if_a_new_replica_has_the_booking_and_the_eviction_was_never_sent():
+    awaited, plan = under_way().bookings.under_way.awaited, plan_of()
+    scene = Scene(owned(tenant("added", "b-0", 4096)))
+    scene.take_up(plan, Progress.starting(plan).with_move(0, MoveProgress(Stage.EVICTING, awaited=awaited)))
+    with pytest.raises(Stop, match="on b has been taken"):
+        scene.evict_old()
+
+
+def test_an_unforeseen_error_stops_the_plan_and_not_the_allocator(monkeypatch):
+    scene = Scene()
+    scene.take_up(plan_of())
+    assert "AttributeError" in asyncio.run(scene.execution._patiently()), "a Scene cannot rehearse"
+    scene.execution.release()
+    monkeypatch.setattr("allocator.moving.execution.check_emptying", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in scene.take_up(plan_of())
+    assert not scene.ledger.reservations
+
+
+def test_a_replacement_that_waits_for_quota_is_woken_though_room_is_saved_on_its_card():
+    scene = Scene()
+    scene.cap(4096 + (CARD - 4096) + CARD)
+    scene.take_up(plan_of())
+    scene.evict_old()
+    saver = replace(info_of(waiter(), scene.ledger), namespace="other", node="b", grants=(Grant("b-0", CARD, 0),))
+    scene.ledger.saved.decide([saver])
+    assert scene.place(new_replica("new"), ["b"]) is None
+    scene.end("old")
+    woken = now_fitting(scene.waiting.waiters.values(), scene.ledger, scene.placer)
+    assert [each.pod.name for each in woken] == ["new"]
+
+
+def test_a_plan_that_would_shrink_a_grant_is_refused():
+    quarter = owned(tenant("quarter", "a-0", 4096))
+    quarter["spec"]["containers"][0]["resources"]["limits"] = {PERCENT: 25, names.SLOT: 1}
+    scene = Scene(node("c", CARD // 2), quarter)
+    assert "would get less memory" in scene.take_up(plan_of(move("quarter", "c-0")))
 
 
 def test_all_room_is_given_back():

@@ -5,8 +5,10 @@ import time
 
 from allocator.moving.planning import Planner
 from allocator.query.listing import list_revisions, load_listing
+from allocator.query.volumes import shared_claims
 from gpuslice.kube.client import connect
-from tests.allocator.moving.replicas import kept, moved
+from tests.allocator.moving.replicas import bound_claim, kept, moved
+from tests.builders import pod
 from tests.cluster import wait_for
 from tests.faults.moves import card_of, deploy, limit_disruptions
 
@@ -38,3 +40,24 @@ def test_a_listed_pod_moves_until_a_budget_or_a_new_template_keeps_it(cluster):
     cluster.kubectl("set", "env", "statefulset/db", "VERSION=2")
     wait_for(lambda: read(list_revisions) != revisions, "the controller to see the new template")
     assert "rolled out" in kept(plan())[name]
+
+
+def test_only_a_bound_claim_to_storage_that_several_nodes_can_mount_counts_as_shared(cluster):
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["east"]}]}]
+    volumes = [
+        bound_claim(cluster, "many"),
+        bound_claim(cluster, "zonal", "ReadOnlyMany", nodeAffinity={"required": {"nodeSelectorTerms": terms}}),
+        bound_claim(cluster, "once", "ReadWriteOnce"),
+        bound_claim(cluster, "on-host", hostPath={"path": "/models"}),
+        bound_claim(cluster, "by-label", labels={"topology.kubernetes.io/zone": "east"}),
+        bound_claim(cluster, "deleted"),
+        {"name": "absent", "persistentVolumeClaim": {"claimName": "absent"}},
+    ]
+    cluster.kubectl("patch", "pvc/deleted", "-p", '{"metadata": {"finalizers": ["example.com/kept"]}}')
+    cluster.kubectl("delete", "pvc/deleted", "--wait=false")
+
+    async def read():
+        async with connect(cluster.kubeconfig) as kube:
+            return await shared_claims(kube, [pod("p", volumes=volumes)])
+
+    assert asyncio.run(read()) == {("default", "many"): [], ("default", "zonal"): terms}

@@ -14,7 +14,6 @@ from tests.builders import PERCENT, ledger_of, node, pod, tenant
 HOUR_AGO = datetime.fromtimestamp(NOW - 3600, UTC).isoformat()
 HOST_PATH = [{"name": "data", "hostPath": {"path": "/data"}}]
 TERM = {"topologyKey": "zone", "labelSelector": {}}
-BY_NAME = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]}
 
 
 def running(metadata=None, status=None, **more):
@@ -44,10 +43,8 @@ def why_stays(pod, *others, annotations=None, **options):
         (running(annotations={DO_NOT_DISRUPT: "1h0.5m"}), DO_NOT_DISRUPT),
         (running(status={"startTime": None}, annotations={DO_NOT_DISRUPT: "1s"}), DO_NOT_DISRUPT),
         (running(schedulerName="other"), "another scheduler"),
-        (running(nodeSelector={"kubernetes.io/hostname": "a"}), "pinned"),
-        (running(affinity={"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [BY_NAME]}}}), "pinned"),
         (running(volumes=HOST_PATH), "hostPath volume data"),
-        (running(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "c"}}]), "volumes"),
+        (running(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "c"}}]), "volume data, which"),
         (running(affinity={"podAntiAffinity": {REQUIRED: [TERM]}}), "pod affinity"),
         (running(topologySpreadConstraints=[{"whenUnsatisfiable": "DoNotSchedule"}]), "topology spread"),
         (running(volumes=[{"hostPath": {}}]), "cannot be judged"),
@@ -81,8 +78,18 @@ def test_a_marked_node_keeps_its_pods(mark):
     assert why_stays(running(), annotations={mark: "false"}) == ""
 
 
-def test_age_counts_only_where_asked():
-    assert [why_stays(running(), min_age_seconds=age) for age in (0, 3600, 3601)] == ["", "", "is younger than 3601 s"]
+def test_a_statefulsets_pod_stays_while_one_before_it_is_not_ready():
+    """The controller would not create its replacement until then."""
+
+    def member(made, ordinal):
+        made["metadata"]["name"] = f"web-{ordinal}"
+        return owned(made, "StatefulSet")
+
+    second, ailing = member(running(), 2), pod("other", 1)
+    assert why_stays(second, member(ailing, 1)) == ""
+    for ordinal, reason in ((1, "comes after web-1, which is not Ready, so"), (10, "")):
+        member(ailing, ordinal)["status"] = {"phase": "Pending"}
+        assert why_stays(second, ailing).partition(" its")[0] == reason
 
 
 def test_a_rollout_keeps_its_pods():

@@ -4,12 +4,15 @@ import pytest
 
 from allocator.state.predicates import PREFERRED
 from gpuslice.core import names
+from tests.allocator.moving.replicas import bound_claim
+from tests.cli.support import run
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults import moves
 from tests.faults.moves import card_of, deploy, emptying, making_room, onto, stored, wait_over, wait_stage
 from tests.faults.webhook import refusing_eviction
 
 CARD_MIB = 16384
+IMPATIENT = {"moveTimeoutSeconds": 3}, [f"a=2x{CARD_MIB}", f"b=1x{CARD_MIB}", f"c=1x{CARD_MIB}"]
 IS_A = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]}]}
 PREFERS_A = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": IS_A}]}}
 
@@ -32,7 +35,7 @@ def reasons(cluster, pod):
 
 def test_one_move_lets_a_whole_card_pod_run_and_an_earlier_waiter_does_not_take_its_room(four_cards):
     cluster = four_cards
-    web = deploy(cluster, "web", 4)
+    web = deploy(cluster, "web", 4, volumes=[bound_claim(cluster, "model-cache")])
     assert len(set(map(card_of, web))) == 4
     for name in ("earlier", "whole"):
         cluster.create(gpu_pod(name, CARD_MIB))
@@ -82,6 +85,11 @@ def test_nobody_is_evicted_unless_everybody_may_be_and_nobody_after_a_withdrawal
         assert metric(cluster.sandbox.leader(), "gpuslice_booked_moves") == 1
         # Four bound pods: the second move's booking is none of them.
         wait_for(lambda: metric(cluster.sandbox.leader(), "gpuslice_card_pods") == 4, "the first pod to go")
+        wide = {"nvidia.com/gpu": 2, "nvidia.com/gpumem": CARD_MIB // 2}
+        cluster.create(gpu_pod("kept-out", wide, nodeSelector={"kubernetes.io/hostname": "b"}))
+        cluster.wait_unschedulable("kept-out")
+        assert "may hold the room that looks free on b" in run(cluster.kubeconfig, "explain", "kept-out").stdout
+    cluster.wait_placed("kept-out")
     wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "the booking to be released")
     assert "deletionTimestamp" not in cluster.pod(second.pod.name)["metadata"]
 
@@ -112,7 +120,7 @@ def test_it_stops_once_the_waiting_pod_has_gone_and_skips_a_pod_that_has_ended(f
 
 
 def test_it_stops_when_a_replacement_is_not_ready_and_one_that_is_kept_off_its_node_goes_elsewhere(use_cluster):
-    cluster = use_cluster({"moveTimeoutSeconds": 3}, [f"a=2x{CARD_MIB}", f"b=1x{CARD_MIB}", f"c=1x{CARD_MIB}"])
+    cluster = use_cluster(*IMPATIENT)
     db = deploy(cluster, "db", 4, kind="StatefulSet")
     first, second = (onto(pod, on("b", db)[0]) for pod in on("a", db))
     cluster.plane.nodes.act(start_pods=False, finish_deletions=False)
@@ -127,3 +135,21 @@ def test_it_stops_when_a_replacement_is_not_ready_and_one_that_is_kept_off_its_n
     assert cluster.wait_placed(first.pod.name).node == "c"
     assert "MoveStopped" in reasons(cluster, first.pod)
     assert cluster.pod(second.pod.name)["metadata"]["uid"] == second.pod.uid
+
+
+def test_a_budget_that_is_spent_in_mid_plan_keeps_the_next_pod_and_its_room_is_released(use_cluster):
+    cluster = use_cluster(*IMPATIENT)
+    db = deploy(cluster, "db", 4, kind="StatefulSet")
+    first, second = (onto(pod, on("b", db)[0]) for pod in on("a", db))
+    cluster.plane.nodes.act(finish_deletions=False)
+    with stored(cluster, emptying(first, second)):
+        wait_stage(cluster, 0, "evicted")
+        moves.limit_disruptions(cluster, "db", 0)
+        cluster.plane.nodes.act()
+        ended = wait_over(cluster)
+
+    assert f"{second.pod} may not be evicted" in ended.reason and "disruption budget" in ended.reason
+    assert [move.stage for move in ended.moves] == ["ready", "waiting"]
+    assert second.pod in map(moves.ref, moves.ready(cluster, "db"))
+    cluster.create(gpu_pod("rest", CARD_MIB - 2 * 4096, nodeSelector={"kubernetes.io/hostname": "b"}))
+    cluster.wait_placed("rest")

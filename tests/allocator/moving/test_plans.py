@@ -4,12 +4,13 @@ import pytest
 
 from allocator.moving import fewest
 from allocator.preemption.budgets import Budget
+from allocator.query.volumes import with_claims_resolved
 from allocator.state.info import REQUIRED
-from allocator.state.pools import imaginary_node
 from gpuslice.core import names
-from gpuslice.core.allocation import Grant
+from gpuslice.core.allocation import Allocation, Grant
+from gpuslice.core.settings.pools import HOSTNAME
 from tests.allocator.moving.replicas import kept, moved, owned, planner_of, replica
-from tests.builders import CORES, COUNT, MEMORY, PERCENT, info_of, instances, ledger_of, node, pod, tenant
+from tests.builders import CORES, COUNT, MEMORY, PERCENT, bound, info_of, instances, ledger_of, node, pod, tenant
 
 WHOLE = {COUNT: 1, PERCENT: 100, CORES: 100}
 WEB = {"app": "web"}
@@ -191,7 +192,7 @@ def test_other_pods_anti_affinity_holds_at_the_destination(affinity, card):
 
 def test_a_pod_that_the_waiting_one_must_run_beside_stays():
     affinity = {"podAffinity": apart_from(WEB)["podAntiAffinity"]}
-    planner = planner_of(*hosts("ab", 10), replica("r", "a-0", 1, labels=WEB), tenant("t", "b-0", 1), sources=["a"])
+    planner = planner_of(*hosts("ab", 10), replica("r", "a-0", 1, labels=WEB), tenant("t", "b-0", 1))
     plan = planner.make_room(pod("w", 10, affinity=affinity))
     assert "must run beside" in kept(plan)["r"] and plan.not_considered == ("pod affinity",)
 
@@ -203,29 +204,65 @@ def test_a_node_is_not_emptied_onto_an_empty_one_unless_asked():
     assert not planner.empty_node("z").reaches_goal and not planner.empty_card("a", "a-7").reaches_goal
 
 
-def test_callers_restrict_sources_and_destinations():
+def test_a_caller_restricts_the_destinations():
     objects = *hosts("abc", 10), *(replica(name, f"{name}-0", 1) for name in "abc")
-    assert moved(planner_of(*objects, sources=["b"], destinations=["c"]).make_room(pod("w", 10))) == {"b": ["c-0"]}
+    assert moved(planner_of(*objects, destinations=["c"]).empty_node("a")) == {"a": ["c-0"]}
 
 
-def test_a_pod_can_be_moved_to_an_imaginary_node():
-    objects = node("a", 10), replica("r", "a-0", 1)
-    snapshot = (ledger := ledger_of(*objects)).snapshot()
-    snapshot.add_node(imaginary_node("new", ledger.settings, gpus=1, memory_mib=10))
-    planner = planner_of(*objects, ledger=ledger, snapshot=snapshot, destinations=["new"])
-    assert moved(planner.drain(["a"])) == {"r": ["new card 0"]}
-
-
-def test_a_small_pod_gives_up_a_large_mig_instance():
+def test_a_pod_keeps_the_size_of_its_mig_instance_though_it_asks_for_less():
     small = replica("r", "a-100", 20)
     small["spec"]["containers"][0]["resources"]["limits"][MEMORY] = 5
-    assert moved(planner_of(node("a", *instances("a", 20, 10)), small).make_room(pod("w", 15))) == {"r": ["a-101"]}
+    assert "less memory" in kept(planner_of(node("a", *instances("a", 20, 10)), small).make_room(pod("w", 15)))["r"]
 
 
-def test_a_gang_gets_room_for_every_member_on_the_nodes_that_its_rules_allow():
-    objects = *hosts("ab", 10, 10), *(replica(card, card, 2) for card in ("a-0", "a-1", "b-0", "b-1"))
-    plan = planner_of(*objects).make_room(*(pod(name, 10, labels=WEB, affinity=apart_from(WEB)) for name in "vw"))
-    assert len(moved(plan)) == 2 and sorted(each.node for each in plan.placed) == ["a", "b"]
+@pytest.mark.parametrize("charge", [None, 20])
+def test_a_percentage_is_not_moved_to_a_smaller_card_though_a_drain_may_put_it_there(charge):
+    objects = node("a", 40), node("b", 38), half("r", "a-0", 20, charge), tenant("t", "b-0", 19)
+    assert "would get less memory" in kept(planner_of(*objects).empty_node("a"))["r"]
+    assert moved(planner_of(*objects).drain(["a"])) == {"r": ["b-0"]}
+    assert moved(planner_of(*objects, node("c", 40), tenant("u", "c-0", 1)).empty_node("a")) == {"r": ["c-0"]}
+
+
+def test_no_container_gets_less_though_the_pod_would_have_more():
+    made = pod("r", {PERCENT: 50}, {PERCENT: 25})
+    made = owned(bound(made, Allocation("uid-r", "a", {"c0": (Grant("a-0", 20, 0),), "c1": (Grant("a-0", 10, 0),)})))
+    objects = node("a", 40), node("b", 20, 80), made, tenant("t", "b-1", 35)
+    assert not planner_of(*objects).empty_node("a").reaches_goal
+    assert moved(planner_of(*objects[:3], tenant("t", "b-1", 20)).empty_node("a")) == {"r": ["b-1", "b-1"]}
+
+
+def test_a_pod_with_a_shared_claim_moves_where_both_it_and_its_volume_may_be():
+    def within(*hosts):
+        return [{"matchExpressions": [{"key": "host", "operator": "In", "values": [host]}]} for host in hosts]
+
+    def plan(terms, own="abcd"):
+        affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": within(*own)}}} if own else {}
+        volumes = [{"name": "models", "persistentVolumeClaim": {"claimName": "cache"}}]
+        claims = {("default" if terms is not None else "elsewhere", "cache"): terms or []}
+        resolved = with_claims_resolved({"r": replica("r", "a-0", 1, affinity=affinity, volumes=volumes)}, claims)["r"]
+        others = (tenant(name, f"{name}-0", mib) for name, mib in (("b", 9), ("c", 5), ("d", 1)))
+        return planner_of(*hosts("abcd", 10), resolved, *others).empty_node("a")
+
+    assert "has the volume models" in kept(plan(None))["r"]
+    assert moved(plan([])) == moved(plan([], own="")) == {"r": ["b-0"]}
+    assert moved(plan(within(*"ad"), own="")) == moved(plan(within(*"acd"), own="abd")) == {"r": ["d-0"]}
+    assert "may use none" in kept(plan(within(*"ac"), own="ab"))["r"]
+
+
+BY_NAME = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]}]}
+
+
+@pytest.mark.parametrize(
+    "pin",
+    [{"nodeSelector": {HOSTNAME: "a"}}, {"affinity": {"nodeAffinity": {REQUIRED: BY_NAME}}}],
+)
+def test_a_pinned_pod_changes_cards_on_its_own_node_only(pin):
+    objects = node("a", 10, 10, labels={HOSTNAME: "a"}), node("b", 10), replica("r", "a-0", 4, **pin)
+    planner = planner_of(*objects, tenant("t", "a-1", 1), tenant("u", "b-0", 6))
+    assert moved(planner.make_room(pod("w", 10))) == moved(planner.empty_card("a", "a-0")) == {"r": ["a-1"]}
+    assert kept(planner.empty_node("a"))["r"] == "is pinned to its node by name"
+    crowded = planner_of(*objects, tenant("t", "a-1", 7), tenant("u", "b-0", 6))
+    assert "pinned" in kept(crowded.empty_card("a", "a-0"))["r"]
 
 
 def test_a_drain_ignores_marks_and_says_who_is_left_without_a_card():
