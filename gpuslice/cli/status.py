@@ -181,6 +181,8 @@ def _totals(report: Json, namespace: str | None) -> str:
     if report["limited"]:
         held = sum(tenant["memoryMiB"] for card in cards for tenant in card["tenants"])
         return f"{held} MiB granted on {counted(len(cards), 'card')}, {waiting}."
+    if not cards and {pool["nodes"] for pool in report["pools"]} == {0}:
+        return f"The pools have no node. {waiting}."
     if not cards:
         return f"No node offers a card; `gpuslice doctor` says why. {waiting}."
     granted, size = sum(card["grantedMiB"] for card in cards), sum(card["memoryMiB"] for card in cards)

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from allocator.state.info import NodeInfo
+from allocator.state.pools import nodes_by_pool
 from allocator.state.predicates import REQUIRED, is_selected, untolerated
 from gpuslice.cli.doctor.cluster_state import ClusterState
 from gpuslice.cli.doctor.diagnosis import Diagnosis
@@ -60,11 +61,16 @@ async def check_plugin(survey: ClusterState) -> AsyncIterator[Diagnosis]:
         if diagnosis:
             yield replace(diagnosis, nodes=(name,))
 
-    if not any_gpu_node:
+    if not any_gpu_node and not _is_scaled_to_zero(survey):
         fix = f"Label each GPU node: `kubectl label node NODE {ENABLED}=true`."
         if survey.settings.device_plugin != "gpuslice":
             fix = _start_their_plugin(survey)
         yield Diagnosis("no-gpu-nodes", "No node offers a card, or is labelled as having GPUs.", fix)
+
+
+def _is_scaled_to_zero(survey: ClusterState) -> bool:
+    pools = survey.settings.pools
+    return bool(pools) and not any(nodes_by_pool(survey.ledger.nodes.values(), survey.settings).values())
 
 
 def _plugin_works(node: NodeInfo) -> bool:

@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -5,8 +6,12 @@ import pytest
 from allocator.backends.native import NativeBackend
 from allocator.state.info import node_info
 from gpuslice.cli.doctor.autoscaler import unlike_their_pools, unready_to_autoscaler
+from gpuslice.cli.doctor.cluster_state import ClusterState
+from gpuslice.cli.doctor.plugin import check_plugin
+from gpuslice.core.names import Install
 from gpuslice.core.settings.install import Settings, settings_from
 from gpuslice.sandbox.nodes import Node, parse_node
+from tests.builders import ledger_of, node, pool
 
 ON_GKE = {"cloud.google.com/gke-accelerator": "nvidia-l4"}
 
@@ -53,3 +58,13 @@ def test_a_node_that_is_not_as_its_pool_declares():
     (diagnosis,) = unlike_their_pools([node_info(node.manifest(), NativeBackend()) for node in nodes], settings)
     assert (diagnosis.code, diagnosis.nodes) == ("pool-differs", ("small",))
     assert "cpu says 8, and the node has 4000m" in diagnosis.problem and "pools[0]" in diagnosis.fix
+
+
+@pytest.mark.parametrize(("labels", "codes"), [({}, []), ({"pool": "t4"}, ["no-gpu-nodes"])])
+def test_pools_with_no_node_are_no_fault_but_a_node_of_theirs_with_no_card_is(labels, codes):
+    ledger = ledger_of(node("n", labels=labels), pools=[pool("t4")], devicePlugin="hami")
+
+    async def check():
+        return [each.code async for each in check_plugin(ClusterState(None, Install(), [], ledger))]
+
+    assert asyncio.run(check()) == codes
