@@ -13,6 +13,7 @@ from gpuslice.cli.explain.gangs import note_waiting_gang, stated_gang, with_gang
 from gpuslice.cli.explain.kueue import held_pod, held_workload
 from gpuslice.cli.explain.moves import with_moves
 from gpuslice.cli.explain.placed import explain_placed, node_of
+from gpuslice.cli.explain.pools import with_last_word
 from gpuslice.cli.explain.quotas import holders_named_in
 from gpuslice.cli.explain.rollouts import with_stall
 from gpuslice.cli.explain.waiting import explain_waiting
@@ -96,7 +97,7 @@ def explain(
         of_the_pod = f"involvedObject.kind=Pod,involvedObject.{about}"
         events = await _events(kube, home, of_the_pod) if found or may_be_pod else []
         if found:
-            explanation = await held_pod(kube, found) or await _explain(kube, found, release)
+            explanation = await held_pod(kube, found) or with_last_word(await _explain(kube, found, release), events)
             explanation.gang = explanation.gang or stated_gang(found)
         elif explanation is None and events:
             explanation = Explanation("absent", "no longer exists")

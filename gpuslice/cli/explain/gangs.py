@@ -12,7 +12,7 @@ from allocator.scheduling.placer import Placer
 from allocator.state.gangs import GangState
 from allocator.state.ledger import Ledger
 from gpuslice.cli.explain.explanation import Explanation
-from gpuslice.cli.explain.pools import with_growth
+from gpuslice.cli.explain.pools import awaits_new_node, with_growth
 from gpuslice.cli.explain.preemption import explain_budgets
 from gpuslice.cli.explain.quotas import with_quota
 from gpuslice.cli.inspection.invocation import unless_refused
@@ -84,9 +84,10 @@ async def with_gang(
     found = preview_gang(ledger, Placer(ledger), gang, size, succeeded=succeeded)
     report = _report(gang, size) | _census(state, size, succeeded, found)
     details = [_count(gang, report), *_absent(report)]
-    # With no verdict on the nodes, something else stops the pod before its gang is looked at.
-    if not explanation.nodes or not (found.is_forming or report["missing"]):
-        details += ["The gang has been placed, so this pod is placed alone."] * bool(explanation.nodes)
+    # With no verdict on nodes or pools, something else stops the pod before its gang is looked at.
+    is_judged = bool(explanation.nodes) or awaits_new_node(explanation)
+    if not is_judged or not (found.is_forming or report["missing"]):
+        details += ["The gang has been placed, so this pod is placed alone."] * is_judged
         return replace(explanation, details=[*explanation.details, *details], gang=report)
 
     if report["missing"]:
@@ -106,7 +107,7 @@ async def with_gang(
         lacks_room = not report["missing"] and not found.over_quota
         for_pod = judge_nodes(ledger, pod["spec"], request)[1] if request and lacks_room else []
     whole.fixes += [fix for fix in for_pod if not fix.startswith(_FOR_ONE_POD)]
-    details += [*whole.details, "The nodes below are judged for this one pod."]
+    details += whole.details + ["The nodes below are judged for this one pod."] * bool(explanation.nodes)
     return replace(whole, details=details, nodes=explanation.nodes, gang=report)
 
 
