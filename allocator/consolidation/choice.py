@@ -188,6 +188,9 @@ class Round:
         """Whether the node stays in use, and may be given pods. The planner leaves out those with taints."""
         if not self._room(name).cards or self._history.has_left((state := self._ledger.nodes[name]).info.uid):
             return False
+        if name in self._ledger.emptying:
+            # The placer would take an emptied card as a last resort, and so undo a user's `defrag`.
+            return False
         return any(pod.grants and self._is_settled(pod) for pod in state.tenants.values()) and not self._is_wanted(name)
 
     def _is_wanted(self, name: str) -> bool:

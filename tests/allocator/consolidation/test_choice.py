@@ -252,3 +252,10 @@ def test_a_large_cluster_is_planned_on_a_sample_that_has_the_rare_place_too():
     samples = [spare.sample("n0", demands, seed) for seed in range(3)]
     assert all("n700" in each and "n0" not in each and len(each) <= MOST_DESTINATIONS for each in samples)
     assert samples[0] != samples[1]
+
+
+def test_no_pod_is_moved_onto_a_card_that_defrag_has_just_emptied():
+    cluster = Pool(member("a"), member("b", 2), replica("small", "a-0", 6000), replica("large", "b-0", 15000))
+    assert cluster.choose()[0] == "a"
+    cluster.ledger.emptying = {"b": frozenset({"b-1"})}
+    assert cluster.look()["a"].cause is Cause.NO_ROOM
