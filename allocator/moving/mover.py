@@ -97,11 +97,6 @@ class Mover:
                     return stored.progress
         return self._last if self._last and self._last.plan == plan.id else progress
 
-    def stop(self, plan: MovePlan, reason: str) -> None:
-        """Has that plan, if it is being carried out, evict no further pod."""
-        if self._execution and self._execution.plan == plan:
-            self._execution.unwanted = reason
-
     def observe_pod(self, pod: Pod) -> None:
         if self._execution:
             self._execution.observe_pod(pod)
