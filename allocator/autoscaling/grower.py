@@ -219,7 +219,7 @@ class Grower:
                 # Nothing is done about an outcome until it has been seen twice.
                 if (last := before.outcomes.get(key)) is None or last[1:] != outcome[1:]:
                     continue
-                if notice := notice_of(key, outcome, self._pools, refusals, self._planner, now):
+                if notice := notice_of(key, outcome, self._pools, refusals, self._planner, now, wants[key].priority):
                     for pod in (each.pod for each in wants[key].members):
                         said, at = self._told.get(pod.uid, (None, 0.0))
                         if said != notice or now - at > _RETELL_SECONDS:

@@ -24,6 +24,7 @@ def notice_of(
     refusals: Mapping[str, str],
     planner: GrowthPlanner,
     now: float,
+    priority: int,
 ) -> Notice | None:
     """None for a want that has room, or waits for quota. `refusals` says, by pool, why a placeholder was not made."""
     whom = f"gang {key}" if isinstance(key, Gang) else "this pod"
@@ -50,5 +51,7 @@ def notice_of(
         return f"pool {pool.name} would pass its maxNodes of {pool.max_nodes}; wait for room, or raise that"
 
     causes = ". Also, ".join(why_not(pools[name]) for name in outcome.held_back_by)
+    if not causes and (higher := [name for name, pool in pools.items() if priority < pool.min_priority]):
+        causes = f"its priority of {priority} is below the minPriority of pool {listed(higher)}; raise it, or wait"
     causes = causes or "no pool's nodes suit its request, node selector, affinity and tolerations"
     return Notice(names.NODE_NOT_REQUESTED, f"no node is asked for {whom}: {causes}")

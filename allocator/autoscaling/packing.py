@@ -53,6 +53,10 @@ class Want(NamedTuple):
     # For a member beyond its gang's size: the key of the gang, which must have a place first.
     follows: Hashable = None
 
+    @property
+    def priority(self) -> int:
+        return min(each.pod.priority for each in self.members)
+
 
 class Outcome(NamedTuple):
     """Where a want would go."""
@@ -143,8 +147,9 @@ class Packing:
             return nodes - want.avoided_nodes if want.avoided_nodes else nodes
 
         selected = (self._selected_by(each.spec) for each in want.members)
+        too_low_for = {name for name, supply in self._supplies.items() if want.priority < supply.pool.min_priority}
         return [
-            (Member(each.pod, allowed(nodes, own), own), pools)
+            (Member(each.pod, allowed(nodes, own), own), pools - too_low_for)
             for each, own, (nodes, pools) in zip(want.members, rules, selected, strict=True)
         ]
 

@@ -161,6 +161,8 @@ def _refusals(ledger: Ledger, pools: Sequence[Expandable], spec: Json, pod: PodI
             refusals[pool.name] = f"a new node of pool {pool.name} {why}"
         elif not (has_host_room(demand, name, snapshot) and fits(demand, room)):
             refusals[pool.name] = f"a new node of pool {pool.name} would not hold it"
+        elif pod.priority < pool.min_priority:
+            refusals[pool.name] = f"its priority is below pool {pool.name}'s minPriority of {pool.min_priority}"
     return refusals
 
 

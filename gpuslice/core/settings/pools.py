@@ -87,6 +87,8 @@ class Pool(Section):
     max_nodes: int = Field(ge=1, le=5000)
     # How long a node may take to come and list its cards. The default is that of Cluster Autoscaler and Karpenter.
     provision_seconds: int = Field(default=900, ge=1, le=86_400)
+    # Cluster Autoscaler takes a node with only lower pods to be empty. It would remove each one added for them.
+    min_priority: int = Field(default=-10, ge=-(2**31), lt=2**31)
 
     def __hash__(self) -> int:
         return hash(self.name)

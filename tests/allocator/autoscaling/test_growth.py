@@ -77,7 +77,8 @@ class World:
 
     def told(self, name):
         key = f"uid-{name}"
-        notice = notice_of(key, self.decision.outcomes[key], self.pools, {}, self.planner, self.now)
+        priority = self.refused.pods[key].pod.priority
+        notice = notice_of(key, self.decision.outcomes[key], self.pools, {}, self.planner, self.now, priority)
         return notice and notice.message
 
     def existing(self, name, age=10, on="", keeper=False, since=None):
@@ -372,3 +373,12 @@ def test_a_placeholder_goes_when_its_pool_is_removed_or_changed(pools):
     world = World(waiting("p0"), pools=pools)
     old = read_existing({**made, "metadata": {**made["metadata"], "uid": "old"}}, world.pools)
     assert world.changes(old).to_delete == [old]
+
+
+def test_no_node_is_asked_for_a_pod_that_cluster_autoscaler_would_remove_with_it():
+    world = World(waiting("spare", priority=-11), waiting("lowest", priority=-10))
+    assert world.decide() == {"t4": 1} and "1 new node" in world.told("lowest")
+    assert "its priority of -11 is below the minPriority of pool t4" in world.told("spare")
+    assert World(*gang(2, 2, priority=-11)).decide() == {}
+    pools = [pool(), pool("spot", minPriority=-100)]
+    assert World(waiting("spare", priority=-100), pools=pools).decide() == {"spot": 1}

@@ -26,10 +26,11 @@ def test_a_preview_names_the_nodes_that_scale_up_would_ask_for(seed):
     if cap := pick([0, 0, 100_000]):
         ledger.observe_quota(quota({f"limits.{MEMORY}": str(cap)}))
     limits = {MEMORY: pick([5000, 9000, 30000]), COUNT: pick([1, 1, 2]), CORES: pick([0, 40]), "cpu": pick([1, 5])}
+    priority = random.Random(-seed - 1).choice([0, 0, -10, -11])
     replicas, supplies = pick([1, 7, 20]), expandable_pools(ledger.nodes, ledger.settings)
 
     packing = Packing(ledger, Placer(ledger), ledger.snapshot(), [Supply(each.pool, each.spare) for each in supplies])
-    for each in (pod(f"p{n}", limits) for n in range(replicas)):
+    for each in (pod(f"p{n}", limits, priority=priority) for n in range(replicas)):
         packing.add(Want([Waiting(info_of(each, ledger), each["spec"], {}, ours=True)]))
     view = LedgerView(ledger, Placer(ledger)).in_namespace("default")
     growth = view.preview(each["spec"], info_of(each, ledger).demand.request, replicas).growth
