@@ -208,3 +208,10 @@ def test_every_step_has_its_line_even_if_no_write_showed_it():
     assert [*news(PLAN, PROGRESS, PROGRESS)] == []
     gone = replace(start, moves=(MoveProgress(Stage.GONE),))
     assert [*news(PLAN, start, gone)] == ["[1/1] web/api-1 ended before its turn"]
+
+
+def test_it_warns_before_it_takes_a_replica_from_a_workload_that_is_short(printed):
+    stuck = {**WEB[1], "status": {"phase": "Pending"}}
+
+    assert "short already: default/web-b." in printed(lambda it: it.for_node("a"), *NODES, WEB[0], stuck)
+    assert "short" not in printed(lambda it: it.for_node("a"), *NODES, *WEB)

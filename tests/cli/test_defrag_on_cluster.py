@@ -99,7 +99,9 @@ def test_a_plan_that_stops_or_is_interrupted_says_why_and_only_one_runs(changes)
                 run(admin, "defrag", "--node", "right", "--apply")
         finally:
             process.send_signal(signal.SIGINT)
-        assert process.stdout.read() == "gpuslice: stopped after 0 of 1 move: the plan was withdrawn\n"
+        why, left = process.stdout.read().splitlines()
+    assert why == "gpuslice: stopped after 0 of 1 move: the plan was withdrawn"
+    assert left.endswith(" was evicted, and its replacement was not Ready yet.")
     assert process.returncode == 130
     assert cluster.api.find(moves_path(INSTALL)) is None
 

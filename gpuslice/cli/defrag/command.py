@@ -115,10 +115,11 @@ async def _apply(
     if progress.outcome is Outcome.DONE:
         say(f"Done: {counted(made, 'move')} to {plan.goal}.")
         return 0
-    print(
-        printable(f"gpuslice: stopped after {made} of {counted(len(moves), 'move')}: {progress.reason}"),
-        file=sys.stderr,
-    )
+    lines = [f"gpuslice: stopped after {made} of {counted(len(moves), 'move')}: {progress.reason}"]
+    for move, step in zip(moves, progress.moves, strict=True):
+        if step.stage in (Stage.EVICTED, Stage.REPLACED):
+            lines.append(f"{move.pod} was evicted, and its replacement was not Ready yet.")
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
     return _INTERRUPTED if applying.was_interrupted else 1
 
 
