@@ -8,6 +8,7 @@ from allocator.consolidation.history import HISTORY_KEY, History
 from allocator.query.volumes import shared_claims, with_claims_resolved
 from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
+from gpuslice.core import names
 from gpuslice.core.move_plan import StoredPlan, stored_plan_of
 from gpuslice.core.names import Install
 from gpuslice.core.objects import Pod
@@ -41,7 +42,11 @@ class Calls:
         if self._version is None:
             # RBAC can limit an apply to one name, unlike a POST. Under a manager of its own, it overwrites nothing.
             owners, manager = await owned_by_install(kube, install), {"fieldManager": f"gpuslice-{uuid.uuid4()}"}
-            metadata = {"name": install.consolidation_config_map, "ownerReferences": owners}
+            metadata = {
+                "name": install.consolidation_config_map,
+                "labels": {names.MOVES: install.name},
+                "ownerReferences": owners,
+            }
             body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
             written = await kube.patch(self._path, body, APPLY_PATCH, manager)
         else:

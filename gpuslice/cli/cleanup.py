@@ -149,14 +149,13 @@ async def _delete_placeholders(kube: Kube, outcome: Removals, dry_run: bool) -> 
 
 
 async def _delete_plans(kube: Kube, outcome: Removals, dry_run: bool) -> None:
-    """Likewise, they go with the settings' ConfigMap."""
+    """Likewise, they and consolidation's history go with the settings' ConfigMap."""
     found = await unless_forbidden(kube.list_all(object_path("v1", "configmaps"), {"labelSelector": names.MOVES}))
     if found is None:
         outcome.notes.append("Plans of moves were not looked for: you may not list the ConfigMaps of all namespaces.")
+    owners = ((each, Install(labels_of(each)[names.MOVES])) for each in found or ())
     ours = [
-        each
-        for each in found or ()
-        if each["metadata"]["name"] == Install(labels_of(each)[names.MOVES]).moves_config_map
+        each for each, its in owners if each["metadata"]["name"] in (its.moves_config_map, its.consolidation_config_map)
     ]
     outcome.config_maps = await _delete(kube, "configmaps", ours, outcome, dry_run)
 

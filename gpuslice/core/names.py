@@ -36,7 +36,7 @@ EVICT_IDLE_AFTER = PREFIX + "evict-idle-after"
 EVICT_IDLE_CONTROLLED = PREFIX + "evict-idle-controlled"
 # The label on a pod of `gpuslice verify`.
 VERIFY = PREFIX + "verify"
-# The label on the ConfigMap of moves, by which admission sees it. Its value is the release's name.
+# The release's name, on the ConfigMaps of moves and of consolidation. Admission and `cleanup` find them by it.
 MOVES = PREFIX + "moves"
 # The label on a sandbox's node that runs no container.
 SIMULATED = PREFIX + "simulated"

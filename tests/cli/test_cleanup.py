@@ -55,13 +55,16 @@ def test_orphaned_placeholders_are_deleted(uninstalled):
     assert not cluster.pods(install.namespace, f"{names.COMPONENT_LABEL}={names.PLACEHOLDER_COMPONENT}")
 
 
-def test_a_plan_of_moves_that_has_lost_its_owner_goes_too(changes, uninstalled):
-    for name in ("gone-moves", "not-ours"):
+def test_a_plan_of_moves_and_a_history_that_have_lost_their_owner_go_too(changes, uninstalled):
+    for name in ("gone-moves", "gone-consolidation", "not-ours"):
         metadata = {"name": name, "namespace": "default", "labels": {names.MOVES: "gone"}}
         changes.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
 
-    assert "Would delete 1 ConfigMap: default/gone-moves." in run(uninstalled.kubeconfig, "cleanup", "--dry-run").stdout
-    assert run_json(uninstalled.kubeconfig, "cleanup")["configMaps"] == ["default/gone-moves"]
+    ours = ["default/gone-consolidation", "default/gone-moves"]
+    assert (
+        f"Would delete 2 ConfigMaps: {', '.join(ours)}." in run(uninstalled.kubeconfig, "cleanup", "--dry-run").stdout
+    )
+    assert run_json(uninstalled.kubeconfig, "cleanup")["configMaps"] == ours
     assert uninstalled.kubectl("get", "configmaps", "-l", names.MOVES, "-o", "name").stdout == "configmap/not-ours\n"
 
 

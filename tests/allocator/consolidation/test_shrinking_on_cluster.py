@@ -3,6 +3,7 @@
 import time
 
 from allocator.consolidation.history import HISTORY_KEY, History
+from gpuslice.core import names
 from gpuslice.kube.paths import node_path, object_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from tests.builders import pool
@@ -64,6 +65,7 @@ def test_nodes_are_emptied_in_turn_and_a_new_leader_keeps_to_the_rate(use_cluste
         history = History.decode(cluster.api.get(stored)["data"][HISTORY_KEY])
         assert history.moves_left(sandbox.settings.consolidation, time.time()) == 0
         assert [tried.left for tried in history.nodes.values()] == [True]
+        assert cluster.api.get(stored)["metadata"]["labels"] == {names.MOVES: install.name}
         cluster.assert_not_overbooked()
     finally:
         sandbox.stop_serve()
