@@ -12,6 +12,7 @@ from allocator.preemption.eviction import list_budgets
 from allocator.query.gangs import members_awaited
 from allocator.query.volumes import shared_claims, with_claims_resolved
 from allocator.scheduling.placer import Placer
+from allocator.state.info import PodInfo
 from allocator.state.ledger import Ledger
 from gpuslice.core.gang import Gang
 from gpuslice.core.group_kinds import GroupKind, group_kinds
@@ -40,7 +41,7 @@ class Listing(NamedTuple):
 
 async def load_listing(kube: Kube, settings: Settings) -> Listing:
     pods: dict[str, Pod] = {}
-    ledger, _ = await load_ledger(kube, settings, pods)
+    ledger, _ = await load_ledger(kube, settings, pods, keep_all=True)
     return await complete_listing(kube, ledger, pods)
 
 
@@ -66,10 +67,12 @@ async def list_revisions(kube: Kube) -> dict[str, str]:
     return {each["metadata"]["uid"]: new for each in sets if (new := mapping(each, "status").get("updateRevision"))}
 
 
-async def load_ledger(kube: Kube, settings: Settings, kept: dict[str, Pod] | None = None) -> tuple[Ledger, list[Pod]]:
+async def load_ledger(
+    kube: Kube, settings: Settings, kept: dict[str, Pod] | None = None, *, keep_all: bool = False
+) -> tuple[Ledger, list[Pod]]:
     """The ledger, and the pods that have no node yet. It has no caps if the user may not list every quota.
 
-    Every pod is put into `kept`, by UID.
+    `kept` gets, by UID, the pods that it takes to make room for one: those that wait, have a GPU or repel others.
     """
     ledger = ConfiguredLedger(settings)
     unbound = []
@@ -79,7 +82,7 @@ async def load_ledger(kube: Kube, settings: Settings, kept: dict[str, Pod] | Non
     async for page in kube.pages(PODS, UNFINISHED):
         for pod in page["items"]:
             ledger.observe_pod(pod)
-            if kept is not None:
+            if kept is not None and (keep_all or _bears_on_moves(ledger.bound.get(pod["metadata"]["uid"]))):
                 pod["metadata"].pop("managedFields", None)
                 kept[pod["metadata"]["uid"]] = pod
             if not pod["spec"].get("nodeName"):
@@ -88,6 +91,10 @@ async def load_ledger(kube: Kube, settings: Settings, kept: dict[str, Pod] | Non
         for quota in await kube.list_all(RESOURCE_QUOTAS):
             ledger.observe_quota(quota)
     return ledger, unbound
+
+
+def _bears_on_moves(bound: PodInfo | None) -> bool:
+    return bound is None or bool(bound.grants or bound.demand.request or bound.anti_affinity)
 
 
 async def load_gang_sizes(kube: Kube, ledger: Ledger, gangs: Iterable[Gang]) -> set[Gang]:

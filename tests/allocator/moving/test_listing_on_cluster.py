@@ -4,12 +4,12 @@ import asyncio
 import time
 
 from allocator.moving.planning import Planner
-from allocator.query.listing import list_revisions, load_listing
+from allocator.query.listing import list_revisions, load_ledger, load_listing
 from allocator.query.volumes import shared_claims
 from gpuslice.kube.client import connect
 from tests.allocator.moving.replicas import bound_claim, kept, moved
 from tests.builders import pod
-from tests.cluster import wait_for
+from tests.cluster import gpu_pod, wait_for
 from tests.faults.moves import card_of, deploy, limit_disruptions
 
 ON_DELETE = '[{"op": "replace", "path": "/spec/updateStrategy", "value": {"type": "OnDelete"}}]'
@@ -61,3 +61,20 @@ def test_only_a_bound_claim_to_storage_that_several_nodes_can_mount_counts_as_sh
             return await shared_claims(kube, [pod("p", volumes=volumes)])
 
     assert asyncio.run(read()) == {("default", "many"): [], ("default", "zonal"): terms}
+
+
+def test_only_the_pods_that_bear_on_moves_are_kept_unless_all_are_asked_for(cluster):
+    term = {"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "web"}}}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    cluster.create(gpu_pod("plain", nodeName="gpu-1"))
+    cluster.create(gpu_pod("repelling", nodeName="gpu-1", affinity=affinity))
+    cluster.create(gpu_pod("waiting", 1024, nodeSelector={"zone": "none"}))
+    (placed,) = deploy(cluster, "web", 1)
+
+    async def read():
+        async with connect(cluster.kubeconfig) as kube:
+            await load_ledger(kube, cluster.sandbox.settings, few := {})
+            return few, (await load_listing(kube, cluster.sandbox.settings)).pods
+
+    few, every = ({each["metadata"]["name"] for each in pods.values()} for pods in asyncio.run(read()))
+    assert {"repelling", "waiting", placed["metadata"]["name"]} <= few and "plain" in every - few
