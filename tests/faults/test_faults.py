@@ -242,12 +242,12 @@ def test_the_leader_is_killed_in_mid_move_and_the_next_finishes_the_plan(begin):
         kill_leader(cluster)
         ended = moves.wait_over(cluster)
 
+        assert storm.witness.fewest_available == CARDS - 1
         assert (ended.outcome, ended.reason) == ("done", "")
         replacements = [cluster.pod(move.replacement.name) for move in ended.moves]
         assert list(map(moves.card_of, replacements)) == list(map(moves.card_of, hosts))
         assert set(link.deliver_parked().values()) == {409}
         assert len(moves.ready(cluster, "web")) == CARDS
-        assert storm.witness.fewest_available == CARDS - 1
         # No room has leaked: every MiB that the pods leave can be had.
         cluster.create_all(gpu_pod(f"whole-{n}", CARD_MIB) for n in range(2))
         cluster.create_all(gpu_pod(f"gap-{n}", 4096, **on_n1) for n in range(2))
