@@ -35,6 +35,15 @@ def usage_of(spec: Json) -> dict[str, int]:
     return usage
 
 
+def unstated(spec: Json, quota: NativeQuota) -> Iterator[str]:
+    """The quota's keys of CPU and memory that some container does not state. Kubernetes refuses such a pod."""
+    for key in () if spec.get("resources") else quota.other_keys:
+        kind, _, name = key.rpartition(".")
+        stated = (each.limits if kind == "limits" else each.limits | each.requests for each in containers_of(spec))
+        if name in ("cpu", "memory") and kind in ("", "requests", "limits") and any(name not in s for s in stated):
+            yield key
+
+
 class NativeQuotas:
     """The quotas of the ledger, and what `pods` use of them. A namespace is added up when it is first asked about."""
 

@@ -84,7 +84,9 @@ def _workload_rows(workloads: list[Json], before: list[Json] | None) -> list[tup
             text += f"; new on {listed(list(template['nodes']), 3)}" * bool(template["nodes"])
             text += f"; {'the next: ' * bool(template['fitting'])}{template['reason']}" * bool(template["reason"])
             name = f"{title} {template['path']}" if len(each["templates"]) > 1 else title
-            rows.append((styled(name, style), "update: " * each["update"] + text))
+            rows.append(
+                (styled(name, style), "update: " * each["update"] + "apart from that, " * any(each["obstacles"]) + text)
+            )
     return rows
 
 

@@ -10,7 +10,7 @@ from gpuslice.cli.inspection.installs import find_install, read_settings
 from gpuslice.cli.inspection.visible import unless_forbidden
 from gpuslice.cli.manifest_files import Manifest
 from gpuslice.cli.plan.applying import as_applied
-from gpuslice.core.errors import GpusliceError
+from gpuslice.core.errors import GpusliceError, quoted
 from gpuslice.core.gang import Gang
 from gpuslice.core.group_kinds import group_kinds
 from gpuslice.core.names import Install
@@ -26,6 +26,7 @@ from webhook.review import Review
 from webhook.templates.kinds import workload_kind
 
 _API_VERSION = re.compile(r"([a-z0-9][-.a-z0-9]*/)?[a-z0-9]+")
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _PRIORITY_CLASSES = "scheduling.k8s.io/v1"
 # From a JobSet's or a TrainJob's pod.
 _MOST_OWNERS = 4
@@ -50,6 +51,8 @@ class Cluster:
     device_classes: Sequence[Object] = ()
     # For each waiting gang that lacks members: how many have done their work.
     succeeded: dict[Gang, int] = field(default_factory=dict)
+    # The manifests' namespaces that are known to have no LimitRange.
+    without_defaults: set[str] = field(default_factory=set)
     # What the user may not read.
     hidden: list[str] = field(default_factory=list)
 
@@ -66,6 +69,7 @@ async def read_cluster(kube: Kube, release: str | None, manifests: Sequence[Mani
         classes = await unless_forbidden(kube.list_all(object_path(_PRIORITY_CLASSES, "priorityclasses")))
         cluster.hidden += ["PriorityClasses"] * (classes is None)
         cluster.priority_classes = [*_of_kind(cluster, _PRIORITY_CLASSES, "PriorityClass"), *(classes or ())]
+        await _read_limit_ranges(kube, cluster)
         cluster.device_classes = await unless_forbidden(list_device_classes(kube)) or ()
     for each in cluster.applied:
         await _read_stored(kube, cluster, each)
@@ -78,6 +82,9 @@ def as_created(manifests: Sequence[Manifest], namespace: str) -> list[Applied]:
     for manifest in manifests:
         value, metadata = manifest.value, mapping(manifest.value, "metadata")
         home = written if isinstance(written := metadata.get("namespace"), str) and written else namespace
+        if not _NAMESPACE.fullmatch(home):
+            fix = "write at most 63 lower-case letters, digits and '-'"
+            raise GpusliceError(f"{manifest.title}: {quoted(home)} cannot be the name of a namespace; {fix}")
         review = Review(value, value["kind"], value["apiVersion"].rpartition("/")[0], namespace=home)
         key = review.group, review.kind, home, str(metadata.get("name"))
         if metadata.get("name") and (earlier := first.setdefault(key, manifest)) is not manifest:
@@ -117,6 +124,13 @@ async def _read_quotas(kube: Kube, cluster: Cluster) -> None:
         ledger.observe_quota({**quota, "metadata": {**metadata, "uid": uid}})
 
 
+async def _read_limit_ranges(kube: Kube, cluster: Cluster) -> None:
+    written = {each["metadata"]["namespace"] for each in _of_kind(cluster, "v1", "LimitRange")}
+    for namespace in {each.review.namespace for each in cluster.applied} - written:
+        if await unless_forbidden(kube.list_all(object_path("v1", "limitranges", namespace=namespace))) == []:
+            cluster.without_defaults.add(namespace)
+
+
 async def _read_gang_sizes(kube: Kube, cluster: Cluster, namespace: str) -> None:
     ledger = cluster.listing.ledger
     known, conventions = ledger.gangs.size_elsewhere, {kind.convention for kind in group_kinds(ledger.settings)}
@@ -135,7 +149,7 @@ async def _read_stored(kube: Kube, cluster: Cluster, applied: Applied) -> None:
     """Turns the creation of a workload that exists into its update."""
     review, settings = applied.review, cluster.listing.ledger.settings
     name, api_version = mapping(review.object, "metadata").get("name"), review.object["apiVersion"]
-    if not isinstance(name, str) or not name.strip(".") or not review.namespace.strip("."):
+    if not isinstance(name, str) or not name.strip("."):
         return
     neighbours = (pod for pod in cluster.listing.pods.values() if pod["metadata"]["namespace"] == review.namespace)
     if (review.group, review.kind) == ("", "Pod"):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from allocator.capacity.native_quotas import usage_of
+from allocator.capacity.native_quotas import unstated, usage_of
 from allocator.capacity.replicas import Replicas, Template, waiting_pods
 from allocator.query.gangs import new_member
 from allocator.query.tolerations import ExtendedResourceToleration
@@ -28,7 +28,7 @@ from webhook.mutation.pod import with_node_name_as_affinity
 from webhook.mutation.quota import as_charged
 from webhook.offline import Skipped, check_manifest
 from webhook.review import Review
-from webhook.templates.kinds import templates_in, workload_kind
+from webhook.templates.kinds import is_kubernetes_own, templates_in, workload_kind
 from webhook.templates.template import PodTemplate
 from webhook.updates.in_place import as_daemon
 from webhook.updates.model import Rollout, is_placed, uids
@@ -126,12 +126,23 @@ class Reader:
             own = [batch for batch in batches if batch.template is template]
             rollout = self._rollout(review, own, old.get(template.spec_path), unclaimed)
             members = next((each for each in gangs if any(b.template is template for b in each.batches)), None)
-            workload.parts.append(self._part(review, own, rollout, members, workload))
+            workload.parts.append(part := self._part(review, own, rollout, members, workload))
+            if part.has_gpu and review.namespace not in self._cluster.without_defaults:
+                workload.not_considered.append("LimitRange defaults")
+            elif part.has_gpu and part.template.new and is_kubernetes_own(review.group):
+                workload.obstacles += self._unstated(review.namespace, template, part)
             if rollout.blocker:
                 workload.obstacles.append(rollout.blocker.warning)
         if workload.parts:
             last = workload.parts[-1]
             last.template = last.template._replace(leaving=[*last.template.leaving, *uids(unclaimed)])
+
+    def _unstated(self, namespace: str, template: PodTemplate, part: Part) -> Iterator[Finding]:
+        scope = part.template.example.member.pod.scope
+        for quota in self._view.native_quotas(namespace):
+            if quota.covers(scope) and (keys := " and ".join(unstated(template.spec, quota))):
+                fix = "give every container that, or the namespace a LimitRange with defaults"
+                yield Finding(template.spec_path, f"ResourceQuota {quota.name} refuses a pod without {keys}; {fix}")
 
     def _templates(self, obj: Json, review: Review) -> list[PodTemplate]:
         if obj and (review.group, review.kind) == ("", "Pod"):
@@ -228,7 +239,6 @@ class Reader:
             each for each in not_considered(template.spec, self._ledger, self._gpu_nodes) if each not in PREFERENCES
         )
         yield from template.not_considered
-        yield "LimitRange defaults"
         if template.queue:
             yield "the quota and flavors of Kueue's queue"
         if template.spec.get("runtimeClassName"):

@@ -371,6 +371,8 @@ def test_a_bad_node_to_drain_gets_the_fix(drained, fix):
 
 
 def test_bad_files_are_errors(tmp_path):
+    with pytest.raises(GpusliceError, match="'a/b' cannot be the name of a namespace"):
+        answer(cluster_of(TWO_CARDS), deployment("web", 1) | {"metadata": {"name": "web", "namespace": "a/b"}})
     with pytest.raises(GpusliceError, match="Deployment/web is given twice"):
         answer(cluster_of(TWO_CARDS), deployment("web", 1), deployment("web", 2))
     with pytest.raises(GpusliceError, match=r"absent\.yaml: cannot read it"):
@@ -405,3 +407,22 @@ def test_only_manifests_may_count_on_pools_for_the_exit_status():
         (False, True, 0),
         (False, True, 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "limits", "requests", "fits"),
+    [
+        ("requests.cpu", {}, {}, False),
+        ("memory", {"cpu": "1"}, {}, False),
+        ("limits.cpu", {}, {"cpu": "1"}, False),
+        ("cpu", {}, {"cpu": "1"}, True),
+        ("requests.cpu", {"cpu": "1"}, {}, True),
+        ("requests.ephemeral-storage", {}, {}, True),
+    ],
+)
+def test_a_quota_on_cpu_or_memory_refuses_a_pod_that_states_none_and_gets_no_default(key, limits, requests, fits):
+    web, cluster = deployment("web", {MEMORY: 1000, **limits}), cluster_of(TWO_CARDS, quota({key: "100"}))
+    web["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"] = requests
+    unknown, known = answer(cluster, web), answer(replace(cluster, without_defaults={"default"}), web)
+    assert (unknown["fits"], unknown["notConsidered"]) == (True, ["LimitRange defaults"])
+    assert (known["fits"], known["notConsidered"]) == (fits, [])
