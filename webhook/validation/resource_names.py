@@ -18,7 +18,7 @@ from webhook.templates.template import UNLESS_MERGED, PodTemplate
 from webhook.validation.other_schedulers import is_theirs
 from webhook.validation.suggestions import Meant, Suggestions, way_to_ask, way_to_share
 
-WHOLE_GPU = "nvidia.com/gpu"
+WHOLE_GPU = names.WHOLE_GPU
 NOT_OFFERED = "no node offers this resource, so the pod will wait"
 HOST_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 # Comparing spellings is slow, and no real pod names this many devices.
