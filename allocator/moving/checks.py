@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from allocator.moving.destinations import Destinations, is_schedulable
-from allocator.moving.movable import Movable, replacement_of
+from allocator.moving.movable import Movable, replacement_of, unready_siblings
 from allocator.preemption.budgets import Budget
 from allocator.preemption.members import waits_for_gang
 from allocator.query.volumes import SharedClaims
@@ -16,7 +16,7 @@ from allocator.state.snapshot import Snapshot
 from gpuslice.core.allocation import Grant, held_per_card
 from gpuslice.core.confinement import confined
 from gpuslice.core.errors import GpusliceError, listed
-from gpuslice.core.move_plan import Goal, GoalKind, MovePlan, PlannedMove
+from gpuslice.core.move_plan import Asker, Goal, GoalKind, MovePlan, PlannedMove
 from gpuslice.core.objects import Pod
 from gpuslice.core.quota import granted
 
@@ -42,6 +42,13 @@ def check_age(plan: MovePlan, now: float) -> None:
     if abs(age := now - plan.created.timestamp()) > OLDEST_PLAN_SECONDS:
         when = f"{age:.0f} s old" if age > 0 else f"dated {-age:.0f} s ahead of the allocator's clock"
         raise Stop(f"the plan is {when}, and at most {OLDEST_PLAN_SECONDS} s are allowed")
+
+
+def check_whole_workloads(plan: MovePlan, pods: Mapping[str, Pod]) -> None:
+    """Raises Stop if consolidation would take a replica from a short workload. Plan after plan, it could take all."""
+    moved = (pods[move.pod.uid] for move in plan.moves if move.pod.uid in pods)
+    if plan.asker is Asker.CONSOLIDATION and (unready := unready_siblings(moved, pods.values())):
+        raise Stop(f"{unready[0]} is not Ready, so no replica is taken from its workload")
 
 
 def cards_to_empty(goal: Goal, ledger: Ledger) -> frozenset[str]:

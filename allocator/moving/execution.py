@@ -12,7 +12,17 @@ from dataclasses import replace
 
 from allocator.moving.bookings import UID_PREFIX, Booking, Bookings, key_of
 from allocator.moving.calls import MoveCalls
-from allocator.moving.checks import Checker, Facts, Stop, cards_to_empty, check_age, check_emptying, has_gone, waiter_of
+from allocator.moving.checks import (
+    Checker,
+    Facts,
+    Stop,
+    cards_to_empty,
+    check_age,
+    check_emptying,
+    check_whole_workloads,
+    has_gone,
+    waiter_of,
+)
 from allocator.moving.emptying import Emptying
 from allocator.moving.record import Deposed, Record, Withdrawn
 from allocator.preemption.eviction import for_each
@@ -90,6 +100,7 @@ class Execution:
         try:
             if record.is_new:
                 check_age(plan, facts.now)
+                check_whole_workloads(plan, facts.pods)
             checker = Checker(ledger, facts, ledger.snapshot())
             for index, move in left.items():
                 if index not in bookings.open and (record.is_new or not has_gone(move, facts.pods)):

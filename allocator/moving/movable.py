@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -152,6 +152,11 @@ class Movable:
             return "is not Ready"
         if (unready := self._unready.get(workload)) and unready < _place_in_set(raw):
             return f"comes after {unready[1]}, which is not Ready, so its StatefulSet may not replace it"
+        for quota in self._ledger.quotas.native.get(pod.namespace, {}).values():
+            if quota.exceeded and quota.covers(pod.scope):
+                return (
+                    f"is under ResourceQuota {quota.name}, whose {quota.exceeded} is exceeded, so may not be replaced"
+                )
         # Each move waits for a Ready replacement, so a budget that allows one disruption allows them all in turn.
         budgets = self._budgets_of(pod)
         if len(budgets) > 1:
@@ -178,6 +183,14 @@ class Movable:
 def _place_in_set(pod: Pod) -> tuple[int, str]:
     """Sorts the pods of one StatefulSet by their ordinals."""
     return len(pod["metadata"]["name"]), pod["metadata"]["name"]
+
+
+def unready_siblings(moved: Iterable[Pod], pods: Iterable[Pod]) -> list[str]:
+    """The placed pods that are not Ready, of the moved pods' controllers. An earlier plan may have stopped over one."""
+    owners = {owner["uid"] for owner in map(controller_of, moved) if owner}
+    own = (pod for pod in pods if controller_of(pod).get("uid") in owners)
+    placed = (pod for pod in own if pod["spec"].get("nodeName") and "deletionTimestamp" not in pod["metadata"])
+    return sorted(f"{pod['metadata']['namespace']}/{pod['metadata']['name']}" for pod in placed if not is_ready(pod))
 
 
 def why_not_replaced(pod: Pod) -> str:

@@ -23,6 +23,8 @@ class NativeQuota(NamedTuple):
     name: str = ""
     # Those of the other keys whose amounts can be read, in thousandths.
     hard_milli: tuple[tuple[str, int], ...] = ()
+    # A key of which more is used than it allows, as after it was lowered. A pod that ends is then not replaced.
+    exceeded: str = ""
 
     def covers(self, pod: PodScope) -> bool:
         return all(requirement.matches(pod) for requirement in self.scopes)
@@ -42,4 +44,6 @@ def read_native(quota: Json) -> NativeQuota | None:
         charged = CapUse(Cap(name, CHARGED, "memory", min(hard // MIB, 2**62), scopes), -(-used // MIB))
     others = {key: quantity_or_none(spec["hard"].get(key)) for key in keys if key != CHARGED}
     amounts = tuple((key, int(amount * 1000)) for key, amount in others.items() if amount is not None and amount >= 0)
-    return NativeQuota(scopes, charged, tuple(others), name, amounts) if keys else None
+    use = mapping(quota, "status", "used")
+    over = (key for key in keys if (quantity_or_none(use.get(key)) or 0) > (quantity_or_none(spec["hard"][key]) or 0))
+    return NativeQuota(scopes, charged, tuple(others), name, amounts, next(over, "")) if keys else None

@@ -48,7 +48,7 @@ def test_a_new_plan_has_its_pods_asked_about(old, plan):
         (config_map(PLAN, PROGRESS, release=None), config_map(PLAN, PROGRESS), "data[progress.json]: only"),
         (config_map(PLAN, OVER), config_map(None, OVER), "data[plan.json]: only"),
         (None, {**config_map(), "data": {"plan.json": PLAN.encode(), "more": ""}}, "data[more]: only"),
-        (config_map(PLAN, PROGRESS), config_map(NEXT), f"plan {PLAN.id} of ops, to make room"),
+        (config_map(PLAN, PROGRESS), config_map(NEXT), "of ops, to make room"),
         (config_map(PLAN, OVER), config_map(replace(PLAN, user="")), "cannot be changed"),
         (None, config_map(replace(PLAN, user="boss")), "someone else's name"),
         (None, config_map(replace(PLAN, asker=Asker.CONSOLIDATION)), "someone else's name"),

@@ -3,16 +3,14 @@
 import time
 from collections.abc import Sequence
 
-from allocator.moving.movable import why_marked
+from allocator.moving.movable import unready_siblings, why_marked
 from allocator.moving.planning import Move, Plan
 from allocator.query.listing import Listing
 from gpuslice.cli.defrag.goals import Option, Proposal
-from gpuslice.cli.inspection.installs import full_name
 from gpuslice.cli.inspection.terminal import Page, sentence
 from gpuslice.core import names
 from gpuslice.core.errors import counted, listed
 from gpuslice.core.move_plan import Goal, GoalKind
-from gpuslice.core.pods import controller_of, is_ready
 from gpuslice.core.quota import granted
 from gpuslice.core.rawjson import Json
 
@@ -28,7 +26,7 @@ def report_of(proposal: Proposal, listing: Listing) -> Json:
         notes.append(f"Not considered, and kube-scheduler may refuse the pod for: {', '.join(plan.not_considered)}.")
     if listing.hidden:
         notes.append(f"You may not list {listed(listing.hidden)}, so this ignores them. The allocator does not.")
-    if unready := _unready_siblings(plan, listing):
+    if unready := unready_siblings((listing.pods[move.pod.uid] for move in plan.moves), listing.pods.values()):
         notes.append(
             f"Not Ready, so the moves take a replica from a workload that is short already: {listed(unready)}."
         )
@@ -46,14 +44,6 @@ def report_of(proposal: Proposal, listing: Listing) -> Json:
         "notes": notes,
         "applied": None,
     }
-
-
-def _unready_siblings(plan: Plan, listing: Listing) -> list[str]:
-    """The placed pods that are not Ready, of the moved pods' controllers. An earlier plan may have stopped over one."""
-    owners = {controller_of(listing.pods[move.pod.uid])["uid"] for move in plan.moves}
-    own = (pod for pod in listing.pods.values() if controller_of(pod).get("uid") in owners)
-    placed = (pod for pod in own if pod["spec"].get("nodeName") and "deletionTimestamp" not in pod["metadata"])
-    return sorted(full_name(pod) for pod in placed if not is_ready(pod))
 
 
 def _not_cordoned(goal: Goal, listing: Listing) -> str:

@@ -283,6 +283,21 @@ def test_a_plan_that_would_shrink_a_grant_is_refused():
     assert "would get less memory" in scene.take_up(plan_of(move("quarter", "c-0")))
 
 
+@pytest.mark.parametrize(
+    ("asker", "ready", "reason"),
+    [
+        (Asker.CONSOLIDATION, "False", "default/sibling is not Ready"),
+        (Asker.CONSOLIDATION, "True", ""),
+        (Asker.USER, "False", ""),
+    ],
+)
+def test_consolidation_takes_no_replica_from_a_workload_that_is_short(asker, ready, reason):
+    scene = Scene(owned(tenant("sibling", "b-1", 1)), spare=1)
+    for name, status in (("old", "True"), ("sibling", ready)):
+        scene.objects[f"uid-{name}"]["status"]["conditions"] = [{"type": "Ready", "status": status}]
+    assert scene.take_up(replace(plan_of(), asker=asker)).partition(",")[0] == reason
+
+
 def test_all_room_is_given_back():
     scene = Scene(waiter())
     rooms = dict(scene.ledger.rooms)

@@ -123,3 +123,12 @@ def test_a_replacement_has_the_key_of_the_pod_that_it_replaces():
     assert key("a", kind="StatefulSet") == key("a", kind="StatefulSet") != key("b", kind="StatefulSet")
     assert key("a") != key("a", percent=51)
     assert key("a").startswith("uid-web/")
+
+
+@pytest.mark.parametrize(("used", "stays"), [("2", False), ("2100m", True)])
+def test_a_pod_stays_where_an_exceeded_quota_would_refuse_its_replacement(used, stays):
+    ledger = ledger_of(node("a", 10), made := running())
+    metadata = {"uid": "q", "namespace": "default", "name": "team"}
+    ledger.observe_quota({"metadata": metadata, "spec": {"hard": {"cpu": "2"}}, "status": {"used": {"cpu": used}}})
+    reason = planner_of(made, ledger=ledger).movable.why_stays(ledger.bound["uid-r"])
+    assert reason == ("is under ResourceQuota team, whose cpu is exceeded, so may not be replaced" if stays else "")
