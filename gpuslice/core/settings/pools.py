@@ -117,6 +117,12 @@ class Pool(Section):
             raise ValueError(f"{quoted(name)} cannot go into the names and labels of pods; {rule}")
         return name
 
+    @field_validator("model", mode="before")
+    @classmethod
+    def _has_plain_spaces(cls, model: object) -> object:
+        # A name pasted from a web page may have no-break spaces, and would differ unseen from the driver's.
+        return " ".join(model.split()) if isinstance(model, str) else model
+
     @field_validator("node_selector", "labels", "resources")
     @classmethod
     def _has_valid_keys(cls, entries: dict[str, str]) -> dict[str, str]:

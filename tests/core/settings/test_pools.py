@@ -53,3 +53,8 @@ def test_the_digest_follows_what_pools_say_and_not_how_they_are_written():
 
     assert digest(cpu=8, labels={"x": "1", "y": "2"}) == digest(cpu="8", labels={"y": "2", "x": "1"}) != digest(cpu=8)
     assert settings_from({"pools": [], "consolidation": {"enabled": False}}).digest == settings_from({}).digest
+
+
+@pytest.mark.parametrize("written", ["NVIDIA\N{NO-BREAK SPACE}L4", " NVIDIA  L4\n"])
+def test_a_pasted_model_is_read_as_the_driver_spells_it(written):
+    assert settings_from({"pools": [pool("a", model=written)]}).pools[0].model == "NVIDIA L4"
