@@ -14,6 +14,8 @@ LONGEST_WARNING = 256
 WARNINGS_BUDGET = 3500
 _LONGEST_FINDING = 1000
 _CONTINUED = "... "
+# What stands in backticks gets copied, and a short last sentence says what happens next. Each stays on one line.
+_UNBROKEN = re.compile(r"`[^`]*`|(?<=\. )[^.]{1,60}$")
 
 
 @dataclass(slots=True)
@@ -61,7 +63,7 @@ def _shortened(text: str) -> str:
 def _split(text: str) -> list[str]:
     if len(text) <= LONGEST_WARNING:
         return [text]
-    # What stands in backticks gets copied, so it stays on one line. The text is printable, and has no NUL of its own.
-    glued = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    # The text is printable, and has no NUL of its own.
+    glued = _UNBROKEN.sub(lambda part: part[0].replace(" ", "\0"), text)
     pieces = textwrap.wrap(glued, LONGEST_WARNING, subsequent_indent=_CONTINUED, break_on_hyphens=False)
     return [piece.replace("\0", " ") for piece in pieces]

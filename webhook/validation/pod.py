@@ -133,8 +133,8 @@ def _check_fit(template: PodTemplate, request: PodRequest, context: Context, out
     outcome.problems += other_plugins.extra_problems(template, request, context.settings)
     while request.containers and (never := context.cluster.never_fits(request)) is not None:
         finding = never_fits_finding(never, template, request, context.settings, context.cluster)
-        finding = finding.with_suffix(model_change_note(request, context.cluster))
         finding = finding.with_suffix(pools_note(never, request, context.settings))
+        finding = finding.with_suffix(model_change_note(request, context.cluster))
         if never.pools_only:
             outcome.warnings.append(finding)
         elif context.settings.never_fits == "deny":
