@@ -139,7 +139,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
     annotations = annotations_of(node)
     cordons = tuple((key, frozenset(comma_list(annotations[key]))) for key in names.CORDONS if key in annotations)
     cards = offer.inventory.cards if offer else ()
-    taints = [Taint(t["key"], t.get("value", ""), t["effect"]) for t in sequence(spec, "taints")]
+    taints = [Taint(*map(_shared_text, (t["key"], t.get("value", ""), t["effect"]))) for t in sequence(spec, "taints")]
     if spec.get("unschedulable"):
         taints.append(Taint(CORDON, "", "NoSchedule"))
     allocatable = mapping(node, "status", "allocatable")

@@ -70,6 +70,13 @@ def test_a_damaged_node_touches_no_other(data):
     assert (free(ledger, "a"), ledger.unreadable_nodes()) == ([6], [])
 
 
+@pytest.mark.parametrize("part", ["key", "value", "effect"])
+def test_a_node_with_a_damaged_taint_is_unreadable(part):
+    ledger = ledger_of(node("a", 10))
+    ledger.observe_node(node("a", 10, spec={"taints": [{"key": "k", "effect": "NoSchedule", part: []}]}))
+    assert [each.name for each in ledger.unreadable_nodes()] == ["a"]
+
+
 @pytest.mark.parametrize("kind", PLAYERS)
 @given(data=st.data())
 def test_no_text_in_another_systems_annotations_frees_a_running_pods_node_or_stops_its_reader(kind, data):
