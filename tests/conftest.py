@@ -1,6 +1,7 @@
 """Fixtures over real Kubernetes binaries. GPUSLICE_KUBERNETES_VERSION, or --kubernetes-version, picks the version."""
 
 import os
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -35,6 +36,8 @@ def pytest_configure(config):
     os.environ["KUBECONFIG"] = "/nonexistent/tests-name-their-kubeconfig"
     for variable in ("KUBERNETES_SERVICE_HOST", "KUBERNETES_MASTER", "GPUSLICE_SANDBOX"):
         os.environ.pop(variable, None)
+    # A shell starts a background job with SIGINT ignored, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if version := config.getoption("--kubernetes-version"):
         os.environ[VERSION_VARIABLE] = version
 

@@ -90,19 +90,18 @@ def test_a_plan_that_stops_or_is_interrupted_says_why_and_only_one_runs(changes)
     cluster.plane.nodes.act(start_pods=False, finish_deletions=False)
     command = [sys.executable, "-m", "gpuslice", "defrag", "--for", "train", "--apply"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=cluster.plane.environment(), **pipes) as process:
-        try:
-            assert any("is placed" in line for line in process.stdout)
-            assert "is making room for it" in run(admin, "explain", "train").stdout
-            assert "MakingRoom: Plan" in run(tenant, "explain", "train").stdout
-            with pytest.raises(GpusliceError, match=r"only one plan runs at a time.*--withdraw"):
-                run(admin, "defrag", "--node", "right", "--apply")
-        finally:
-            process.send_signal(signal.SIGINT)
-        why, left = process.stdout.read().splitlines()
+    process = changes.undo.enter_context(subprocess.Popen(command, env=cluster.plane.environment(), **pipes))
+    changes.undo.callback(process.kill)
+    assert any("is placed" in line for line in process.stdout)
+    assert "is making room for it" in run(admin, "explain", "train").stdout
+    assert "MakingRoom: Plan" in run(tenant, "explain", "train").stdout
+    with pytest.raises(GpusliceError, match=r"only one plan runs at a time.*--withdraw"):
+        run(admin, "defrag", "--node", "right", "--apply")
+    process.send_signal(signal.SIGINT)
+    why, left = process.stdout.read().splitlines()
     assert why == "gpuslice: stopped after 0 of 1 move: the plan was withdrawn"
     assert left.endswith(" was evicted, and its replacement was not Ready yet.")
-    assert process.returncode == 130
+    assert process.wait() == 130
     assert cluster.api.find(moves_path(INSTALL)) is None
 
 

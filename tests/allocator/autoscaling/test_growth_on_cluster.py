@@ -22,7 +22,9 @@ def pool(name, **more):
     return {"name": name, "nodeSelector": {"pool": name}, "tolerations": [TAINT], **shape, **more}
 
 
-SETTINGS = {"pools": [pool("dry", provisionSeconds=3, labels={"spot": "yes"}), pool("t4", labels={"spot": "yes"})]}
+LOWEST = -99
+SPOT = {"spot": "yes"}
+SETTINGS = {"pools": [pool("dry", provisionSeconds=3, labels=SPOT), pool("t4", labels=SPOT, minPriority=LOWEST)]}
 
 
 def node(name):
@@ -127,8 +129,8 @@ def test_a_gang_gets_nodes_only_when_whole_and_no_placeholder_settles_on_its_emp
 
 
 def test_a_placeholder_evicts_nobody_and_lasts_through_a_failover_until_demand_ends(cluster):
-    low = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "lowest"}, "value": -99}
-    cluster.api.apply(low)
+    low = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "lowest"}}
+    cluster.api.apply({**low, "value": LOWEST})
     cluster.plane.nodes.add([node("t4-a")])
     # Like a copy of a placed pod.
     cluster.create(waiting_pod("tenant", 16000, priorityClassName="lowest", labels={names.TENANT: "true"}))

@@ -111,7 +111,8 @@ def test_every_code_is_tested_and_explained_in_the_docs():
     codes = set(re.findall(r'(?:Diagnosis\(\s*|code = |code = .* else )"([a-z-]+)"', source))
     codes |= set(re.findall(r'code = "([a-z-]+)"', source))
     root = Path(__file__).parents[3]
-    files = (__file__, "tests/webhook/test_dra_on_cluster.py", "tests/cli/test_kueue_on_cluster.py")
+    elsewhere = ("tests/webhook/test_dra_on_cluster.py", "tests/cli/test_kueue_on_cluster.py")
+    files = (*Path(__file__).parent.glob("test_*.py"), *elsewhere)
     tests = "".join((root / file).read_text() for file in files)
     docs = (root / "docs/troubleshooting.md").read_text()
     assert len(codes) > 20

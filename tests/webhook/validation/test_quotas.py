@@ -116,8 +116,10 @@ def test_bookkeeping_draws_nothing_where_no_match_condition_keeps_it_away():
     assert said(wrong, old=quota({}))
 
 
+# The API server sends no larger ones.
+INT64 = st.integers(-(2**63), 2**63 - 1)
 ANYTHING = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "1e900", "9Ei", "-1", "1m", "Gi"]),
+    st.none() | st.booleans() | INT64 | st.floats() | st.sampled_from(["", "1e900", "9Ei", "-1", "1m", "Gi"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["scopeName", "operator"]), inner),
     max_leaves=3,
 )
