@@ -40,9 +40,8 @@ FIELD_MANAGER = "gpuslice-nominator"
 # kube-scheduler is held until this many of its next pods are nominated, so that its watch has shown them in time.
 _LANDED_AHEAD = 3
 _LONGEST_WAIT_SECONDS = 1.0
+# Admission shares the event loop.
 _PLANNING_SECONDS = 0.02
-# Admission shares the event loop, so planning gives way this often.
-_SLICE_SECONDS = 0.002
 _PLAN_SECONDS = 10.0
 _SWEEP_SECONDS = 0.25
 # Once this many more nominations have been wasted than used, or a write fails, none are made for a while.
@@ -140,10 +139,7 @@ class Nominator:
         plans, now = self._lookahead.plans, time.monotonic()
         if self._queue.take(uid):
             if len(plans) <= PODS_AHEAD // 2 and now >= self._rests_until and self._leads():
-                while self._nominate_more(time.monotonic() + _SLICE_SECONDS):
-                    await asyncio.sleep(0)
-                    if time.monotonic() > now + _PLANNING_SECONDS or not self._leads():
-                        break
+                self._nominate_more(now + _PLANNING_SECONDS)
         else:
             for passed in [each for each in plans if each not in self._queue]:
                 self._drop_plan(passed)
@@ -178,18 +174,16 @@ class Nominator:
                     if not all(written):
                         await asyncio.sleep(_PLAN_SECONDS)
 
-    def _nominate_more(self, deadline: float) -> bool:
-        """Plans the next pods, and writes their nominations. True if it stopped at the deadline."""
+    def _nominate_more(self, deadline: float) -> None:
         settings, backlog = self._ledger.settings.nomination, len(self._queue)
         if not pays(settings, len(self._ledger.nodes), backlog):
-            return False
+            return
         for plan in self._lookahead.extend(islice(self._queue, PODS_AHEAD)):
             if plan.node and pays(settings, plan.candidates, backlog):
                 info, version = plan.pod.info, plan.pod.resource_version
                 self._writes[info.uid] = self._tasks.create_task(self._write(info, version, plan.node.name))
             if time.monotonic() > deadline:
-                return True
-        return False
+                return
 
     def _drop_plan(self, uid: str, *, used: bool = False) -> None:
         self._lookahead.plans.pop(uid, None)
