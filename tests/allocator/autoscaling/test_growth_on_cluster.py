@@ -28,7 +28,7 @@ SETTINGS = {"pools": [pool("dry", provisionSeconds=3, labels=SPOT), pool("t4", l
 
 
 def node(name):
-    return Node(name, simulated_cards(name, [16384], "T4"), labels={"pool": "t4", "spot": "yes"}, taints=[TAINT])
+    return Node(name, simulated_cards(name, [16384], "T4"), labels={"pool": "t4", **SPOT}, taints=[TAINT])
 
 
 def waiting_pod(name, mib, **more):
@@ -152,7 +152,7 @@ def test_a_placeholder_evicts_nobody_and_lasts_through_a_failover_until_demand_e
 
 
 def test_after_its_deadline_a_pool_rests_and_the_next_is_asked(cluster):
-    cluster.create(waiting_pod("anywhere", 16000, nodeSelector={"spot": "yes"}))
+    cluster.create(waiting_pod("anywhere", 16000, nodeSelector=SPOT))
     cluster.create(waiting_pod("only-dry", 16000, nodeSelector={"pool": "dry"}))
     wait_for(lambda: len(placeholders(cluster, "dry")) == 2, "the first pool to be asked")
 

@@ -86,7 +86,7 @@ raise SystemExit(4 if signal.sigtimedwait([2], 0.5) else 3)
     master, terminal = pty.openpty()
     line = ["setsid", "--ctty", *LIMIT, "--memory", "1024", "--", sys.executable, "-c", script]
     on_terminal = [(os.POSIX_SPAWN_DUP2, terminal, fd) for fd in range(3)]
-    pid = os.posix_spawnp(line[0], line, environment(env), file_actions=on_terminal, setsigdef=[signal.SIGINT])
+    pid = os.posix_spawnp(line[0], line, environment(env), file_actions=on_terminal)
     os.close(terminal)
     with open(master, "r+b", buffering=0) as keyboard:
         assert b"ready" in keyboard.readline()
