@@ -139,6 +139,7 @@ def _read_node(node: Node, plugin: Backend) -> NodeInfo:
     annotations = annotations_of(node)
     cordons = tuple((key, frozenset(comma_list(annotations[key]))) for key in names.CORDONS if key in annotations)
     cards = offer.inventory.cards if offer else ()
+    # Sharing hashes each part, so a damaged taint fails here, and not in the ledger's sets.
     taints = [Taint(*map(_shared_text, (t["key"], t.get("value", ""), t["effect"]))) for t in sequence(spec, "taints")]
     if spec.get("unschedulable"):
         taints.append(Taint(CORDON, "", "NoSchedule"))
