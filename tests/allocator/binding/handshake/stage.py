@@ -88,11 +88,13 @@ class Stage:
         self.cluster.wait_pod(name_of(pod), recorded, f"have the record {wanted}")
         return given
 
-    def admit_in_turn(self, count):
-        """Pods as they arrive on the main node. Fails if two ever await the plugin together."""
+    def admit_in_turn(self, count, after=()):
+        """Pods as they arrive on the main node, `after` those named. Fails if two ever await the plugin together."""
         given = {}
         while len(given) < count:
-            arrived = wait_for(lambda: [pod for pod in self.on_main() if name_of(pod) not in given], "the next pod")
+            arrived = wait_for(
+                lambda: [p for p in self.on_main() if name_of(p) not in (*after, *given)], "the next pod"
+            )
             assert len(arrived) == 1, f"{[name_of(pod) for pod in arrived]} await the plugin together"
             given[name_of(arrived[0])] = self.admit(arrived[0])
         return given

@@ -55,7 +55,10 @@ def test_a_burst_of_equal_pods_reaches_the_plugin_one_at_a_time(stage):
 
     assert Counter(cards["main"][0] for cards in given.values()) == {(0, 4096): 4, (1, 4096): 4}
     [left_out] = {name_of(pod) for pod in stage.cluster.pods()} - given.keys()
-    stage.cluster.wait_unschedulable(left_out, saying="most free on one card is 0 MiB")
+    # Its reason dates from some moment of the burst, when the pods that queued may have had other cards.
+    stage.cluster.wait_unschedulable(left_out, saying="lack GPU room")
+    stage.cluster.create(stage.pod("late"))
+    stage.cluster.wait_unschedulable("late", saying="most free on one card is 0 MiB")
 
 
 def test_a_hold_survives_a_crash_while_other_nodes_take_pods(stage):

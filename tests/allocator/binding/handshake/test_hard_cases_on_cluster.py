@@ -12,7 +12,7 @@ from gpuslice.kube.paths import node_path, pod_path
 from gpuslice.sandbox.nodes import simulated_cards
 from tests.allocator.binding.handshake.players import CARD_MIB, Aliyun, Hami, Tencent, Volcano, VolcanoVgpu
 from tests.allocator.binding.handshake.stage import Stage
-from tests.cluster import container, gpu_pod, wait_for
+from tests.cluster import container, gpu_pod, metric, wait_for
 from tests.faults.proxy import FaultyLink
 from tests.faults.webhook import dead_webhook
 
@@ -157,6 +157,22 @@ def test_a_record_is_final_once_tencent_has_picked_whether_or_not_we_guessed_rig
             stage.player.write(pod, {f"{Tencent.INDEX}0": "99"})
 
         assert allocation_of(stage.place("next", 8192)).containers["main"][0].uuid == "main/1"
+
+
+def test_a_card_that_looks_free_because_tencent_overruled_a_guess_takes_no_further_pod(use_cluster):
+    with Stage(use_cluster, Tencent) as stage:
+        cluster, leader = stage.cluster, stage.cluster.sandbox.leader()
+        first = stage.place("first", CARD_MIB // 2)
+        cluster.create_all(stage.pod(f"queues-{number}", CARD_MIB // 2) for number in range(3))
+        wait_for(lambda: metric(leader, "gpuslice_card_pods") == 4, "all to be booked")
+        # Card 1 is booked for two that queue, and they move to card 0 only when their turn comes.
+        assert stage.admit(first) == {"main": [(1, CARD_MIB // 2)]}
+
+        cluster.create(stage.pod("extra", CARD_MIB // 2))
+
+        cluster.wait_unschedulable("extra", saying=f"needs 32 of {Tencent.memory} and the node lists 1 left")
+        given = stage.admit_in_turn(3, after=["first"])
+        assert sorted(cards["main"][0][0] for cards in given.values()) == [0, 0, 1]
 
 
 def test_a_node_that_awaits_tencents_pick_is_still_room_for_previews_and_preemption(use_cluster):
