@@ -19,6 +19,8 @@ from gpuslice.core.rawjson import mapping
 
 # kube-scheduler's list of nodes where a lone pod can run goes stale. An older one could evict in vain.
 _STALE_SECONDS = 5.0
+# kube-scheduler can propose before the watch has shown the member, and may not do so again for five minutes.
+_UNSEEN_SECONDS = 60.0
 _NO_NODES = frozenset[str]()
 
 
@@ -62,16 +64,17 @@ class GangCases:
         self.unplaced = UnplacedGangs()
         # By a member's UID: the nodes where kube-scheduler would pass it once weaker pods had gone.
         self._proposed: dict[str, frozenset[str]] = {}
+        self._proposed_at: dict[str, float] = {}
         self._known: dict[Gang, tuple[UnplacedGang, Case | None]] = {}
 
     def note_proposed(self, member: PodInfo, nodes: frozenset[str]) -> None:
         if member.gang and self._proposed.get(member.uid) != nodes:
-            self._proposed[member.uid] = nodes
+            self._proposed[member.uid], self._proposed_at[member.uid] = nodes, time.monotonic()
             self._known.pop(member.gang, None)
 
     def current(self) -> list[Case]:
-        states = ((uid, self._ledger.gangs.of(uid)) for uid in self._proposed)
-        self._proposed = {uid: self._proposed[uid] for uid, state in states if state and uid in state.waiting}
+        for uid in [uid for uid in self._proposed if not self._may_wait(uid)]:
+            del self._proposed[uid], self._proposed_at[uid]
         self._known = {gang: known for gang, known in self._known.items() if gang in self.unplaced.gangs}
         return list(filter(None, map(self.of, self.unplaced.gangs)))
 
@@ -81,6 +84,10 @@ class GangCases:
         if gang not in self._known or self._known[gang][0] is not unplaced:
             self._known[gang] = unplaced, self._case(unplaced)
         return self._known[gang][1]
+
+    def _may_wait(self, uid: str) -> bool:
+        state = self._ledger.gangs.of(uid)
+        return uid in state.waiting if state else time.monotonic() - self._proposed_at[uid] < _UNSEEN_SECONDS
 
     def _case(self, unplaced: UnplacedGang) -> Case | None:
         state = self._ledger.gangs.states.get(unplaced.gang)

@@ -67,6 +67,17 @@ def test_a_gang_evicts_only_where_kube_scheduler_has_passed_or_proposed_each_mem
     assert bench.present(pods, offered=offered) and bench.evicted == ["x", "y"]
 
 
+@pytest.mark.parametrize(("seconds", "evicted"), [(1, ["x", "y"]), (3600, [])])
+def test_a_proposal_for_a_member_that_the_watch_has_yet_to_show_is_kept_for_a_while(later, seconds, evicted):
+    bench, pods = full(), waiting_gang(10, 10)
+    for each in pods:
+        assert bench.propose(each, a=["x"], b=["y"]) == []
+    later(seconds)
+    assert not asyncio.run(bench.preemptor.step())
+    bench.present(pods, offered={})
+    assert bench.evicted == evicted
+
+
 def test_a_gang_that_breaks_the_search_harms_only_itself(monkeypatch):
     bench = full()
     with monkeypatch.context() as patch:
