@@ -72,10 +72,12 @@ class Evictor:
         live = await self._live(pod)
         return live is not None and not live["spec"].get("nodeName") and "deletionTimestamp" not in live["metadata"]
 
-    async def with_labels(self, pod: PodInfo) -> PodInfo:
-        """The pod with its labels, which the ledger does not keep for a lone pod with no GPU."""
-        live = None if pod.grants or pod.gang else await self._live(pod)
-        return replace(pod, labels=orjson.dumps(mapping(live, "metadata", "labels"))) if live else pod
+    async def as_budgets_see(self, pod: PodInfo) -> PodInfo:
+        """The pod with its labels and phase. The ledger lacks a lone CPU pod's labels, and sees a pod start late."""
+        if ((pod.grants or pod.gang) and not pod.pending) or (live := await self._live(pod)) is None:
+            return pod
+        labels = orjson.dumps(mapping(live, "metadata", "labels"))
+        return replace(pod, labels=labels, pending=mapping(live, "status").get("phase") == "Pending")
 
     async def _live(self, pod: PodInfo) -> Pod | None:
         found = await self._kube.find(pod_path(pod.namespace, pod.name))

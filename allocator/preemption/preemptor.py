@@ -214,9 +214,9 @@ class Preemptor:
         self, victims: Sequence[PodInfo], budgets: Sequence[Budget], needed: Sequence[Budget] = ()
     ) -> list[str]:
         """The UIDs of victims that must stay. Dry runs alone do not tell: each can pass where their sum does not."""
-        labelled = await for_each(victims, self.evictor.with_labels) if budgets or needed else victims
-        exceeded = [budget for budget in budgets if sum(map(budget.covers, labelled)) > budget.allowed]
-        guarded = [pod.uid for pod in labelled if any(each.covers(pod) for each in (*exceeded, *needed))]
+        current = await for_each(victims, self.evictor.as_budgets_see) if budgets or needed else victims
+        exceeded = [budget for budget in budgets if sum(map(budget.covers, current)) > budget.allowed]
+        guarded = [pod.uid for pod in current if any(each.covers(pod) for each in (*exceeded, *needed))]
         if guarded:
             return guarded
         agreed = await for_each(victims, self.evictor.would_evict)

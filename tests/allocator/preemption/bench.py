@@ -110,7 +110,7 @@ class Bench:
     async def still_waits(self, _pod):
         return True
 
-    async def with_labels(self, pod):
+    async def as_budgets_see(self, pod):
         return replace(pod, labels=json.dumps(self.objects[pod.uid]["metadata"]["labels"]).encode())
 
     async def would_evict(self, victim):

@@ -1,5 +1,7 @@
 """Gangs as victims and as preemptors, behind the real kube-scheduler."""
 
+from functools import partial
+
 import pytest
 
 from gpuslice.core import names
@@ -8,7 +10,8 @@ from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
 from tests.allocator.preemption.test_on_cluster import MEMORY, event, install, survivors
-from tests.cluster import gpu_pod, wait_for
+from tests.cluster import gpu_pod, metric, wait_for
+from tests.faults.proxy import FaultyLink
 from tests.faults.webhook import mutating_webhook, rules
 
 CARD = 16384
@@ -34,12 +37,18 @@ def train(cluster, cpu=0):
         cluster.wait_running(name)
 
 
-def test_a_gang_stays_or_goes_whole_when_kube_scheduler_wants_one_member(cluster):
-    train(cluster, cpu=7)
+def keep_one(cluster, members):
+    """Returns the path of a budget under which any member of `train` may go, but not all of them."""
     spec = {"minAvailable": 1, "selector": {"matchLabels": {"job": "train"}}}
     cluster.create({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "b"}, "spec": spec})
     budget = object_path("policy/v1", "poddisruptionbudgets", "b", "default")
-    wait_for(lambda: cluster.api.get(budget)["status"]["disruptionsAllowed"] == 2, "the budget to be counted")
+    wait_for(lambda: cluster.api.get(budget)["status"]["disruptionsAllowed"] == members - 1, "the budget to be counted")
+    return budget
+
+
+def test_a_gang_stays_or_goes_whole_when_kube_scheduler_wants_one_member(cluster):
+    train(cluster, cpu=7)
+    budget = keep_one(cluster, len(TRAIN))
     urgent = {"priorityClassName": "high", "schedulerName": "gpuslice"}
     cluster.create(gpu_pod("no-gpu", {"cpu": 4}, **urgent))
     cluster.create(gpu_pod("gpu", CARD, **urgent))
@@ -57,6 +66,29 @@ def test_a_gang_stays_or_goes_whole_when_kube_scheduler_wants_one_member(cluster
     assert "for pod next, of priority 30, as a member of gang 'train'" in event(cluster, "train-2", "Preempted")
     cluster.plane.nodes.act()
     cluster.wait_placed("next")
+
+
+def test_a_budget_counts_members_that_the_watch_has_yet_to_show_running(use_cluster):
+    with FaultyLink(use_cluster(replicas=0).plane) as link:
+        cluster = install(partial(use_cluster, api_url=link.url), nodes=NODES)
+        leader = cluster.sandbox.leader()
+        cluster.plane.nodes.act(start_pods=False)
+        cluster.create(gpu_pod("marker", 1))
+        cluster.wait_placed("marker")
+        create_gang(cluster, "train", "low", *[{MEMORY: CARD - 1}] * 2)
+        wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
+        # One watch delivers in order, so a ledger that has freed this pod's card has seen the gang bound.
+        cluster.delete("marker")
+        wait_for(lambda: metric(leader, "gpuslice_card_pods") == 2, "the ledger to catch up")
+        link.blind = True
+        cluster.plane.nodes.act()
+        keep_one(cluster, 2)
+
+        cluster.create(gpu_pod("urgent", CARD, priorityClassName="high"))
+
+        wait_for(lambda: any("Preempt" in each["reason"] for each in cluster.events("urgent")), "a decision")
+        assert survivors(cluster) == {"train-0", "train-1", "urgent"}
+        assert "PodDisruptionBudget" in event(cluster, "urgent", "PreemptionBlocked")
 
 
 def test_the_next_leader_finishes_an_eviction_that_stopped_half_way(cluster):
