@@ -14,7 +14,7 @@ from gpuslice.kube.paths import node_path, pod_path
 from gpuslice.sandbox.api import Api
 from gpuslice.sandbox.kubelet import images
 from gpuslice.sandbox.kubelet.node import PLUGIN_STATUS_PORT
-from tests.cluster import container, gpu_pod, wait_for
+from tests.cluster import container, gpu_pod, metric, wait_for
 
 NAME = "real-1"
 CARD_MIB = 16384
@@ -77,6 +77,10 @@ class RealNode:
         return wait_for(
             lambda: (found := self.inventory()) and condition(found) and found, f"the inventory to {what}", 60
         )
+
+    def wait_allocator(self, gauge, value):
+        """The allocator learns of an inventory by its watch, so a pod created at once could get there first."""
+        wait_for(lambda: metric(self.cluster.sandbox.leader(), gauge, node=NAME) == value, f"{gauge} to be {value}")
 
     def slots(self):
         return int(self.get()["status"]["allocatable"].get(names.SLOT, 0))

@@ -313,6 +313,7 @@ def test_lasting_outside_use_is_taken_off_a_cards_room_and_given_back(node):
         cards[1].processes, cards[2].processes = {0: 8000, 2**22 + 1: 8000}, {1: 300}
     try:
         node.wait_inventory(lambda found: [c.outside_mib for c in found.cards] == [12032, 16128, 0, 0], "show the use")
+        node.wait_allocator("gpuslice_card_memory_outside_bytes", (12032 + 16128) * 2**20)
         node.cluster.create(printing_pod("kept-off", 4000, **on_card(card)))
         assert "2352 MiB (it would fit but for GPU memory in use outside" in node.cluster.wait_unschedulable("kept-off")
         node.cluster.create_all(printing_pod(f"whole-{n}", {"nvidia.com/gpucores": 100}) for n in range(2))
@@ -336,6 +337,7 @@ def test_a_stopping_plugin_closes_the_node_first_and_still_serves_a_pod_on_its_w
         plugin = node.inside.plugin
         plugin.send(signal.SIGTERM)
         node.wait_inventory(lambda inventory: inventory.draining, "say draining")
+        node.wait_allocator("gpuslice_card_schedulable", 0)
         node.cluster.create(printing_pod("later", 100))
         node.cluster.wait_unschedulable("later")
     finally:

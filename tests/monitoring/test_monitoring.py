@@ -30,10 +30,11 @@ def families(use_cluster):
     installed = use_cluster({"pools": [{"name": "t4", "nodeSelector": {"pool": "t4"}, **shape}]})
     hard = {"limits.nvidia.com/gpumem": "2048", "limits.nvidia.com/gpucores": "100"}
     installed.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpu"}, "spec": {"hard": hard}})
+    wait_for(partial(metric, installed.sandbox.replicas[0], "gpuslice_namespace_cores_quota"), "the quota to be seen")
     installed.create(gpu_pod("tenant", 1024))
     installed.wait_placed("tenant")
     installed.create(gpu_pod("over-quota", 2048))
-    for gauge in ("gpuslice_namespace_gpus_granted", "gpuslice_namespace_cores_quota", "gpuslice_over_quota_pods"):
+    for gauge in ("gpuslice_namespace_gpus_granted", "gpuslice_over_quota_pods"):
         wait_for(partial(metric, installed.sandbox.replicas[0], gauge), gauge)
     url = f"{installed.sandbox.replicas[0].status_url}/metrics"
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:

@@ -92,6 +92,7 @@ def test_a_node_that_cannot_deliver_offers_no_card_and_says_why(node):
     try:
         inventory = node.wait_inventory(lambda inventory: not inventory.cards, "withdraw every card")
         assert {card.reason for card in inventory.skipped} == set(inventory.warnings)
+        node.wait_allocator("gpuslice_card_schedulable", 0)
         node.cluster.create(printing_pod("waits", 100))
         node.cluster.wait_unschedulable("waits")
         doctor, verified = node.cluster.gpuslice("doctor"), verify(node)
