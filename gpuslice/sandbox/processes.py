@@ -23,21 +23,40 @@ LOOPBACK = "127.0.0.1"
 _LONGEST_PARENT = 40
 # Below the range that the kernel gives to outgoing connections, so a port stays free while its server restarts.
 _PORTS = range(11000, 32000)
-_given_ports: set[int] = set()
+_BLOCK_SIZE = 100
+# A process owns the blocks of ports whose first it has bound, so no other takes one before its server listens.
+_owned_blocks: list[socket.socket] = []
+_unused_ports: list[int] = []
 
 
 def free_port() -> int:
-    """Returns an unused loopback port that this process has not handed out before."""
-    for port in random.SystemRandom().sample(_PORTS, 1000):
-        if port not in _given_ports:
-            with socket.socket() as probe:
-                try:
-                    probe.bind((LOOPBACK, port))
-                except OSError:
-                    continue
-            _given_ports.add(port)
+    """Returns an unused loopback port that neither this process nor another sandbox's has handed out."""
+    while True:
+        if not _unused_ports:
+            _take_block()
+        if probe := _bind(port := _unused_ports.pop()):
+            probe.close()
             return port
+
+
+def _take_block() -> None:
+    firsts = _PORTS[::_BLOCK_SIZE]
+    for first in random.SystemRandom().sample(firsts, len(firsts)):
+        if claim := _bind(first):
+            _owned_blocks.append(claim)
+            _unused_ports.extend(range(first + 1, first + _BLOCK_SIZE))
+            return
     raise SandboxError(f"found no free port on {LOOPBACK} from {_PORTS.start} to {_PORTS.stop}")
+
+
+def _bind(port: int) -> socket.socket | None:
+    bound = socket.socket()
+    try:
+        bound.bind((LOOPBACK, port))
+    except OSError:
+        bound.close()
+        return None
+    return bound
 
 
 class Process:
