@@ -169,6 +169,7 @@ class Execution:
     async def _carry_out(self) -> None:
         # 1. Check the plan and book its room.
         if not self._is_booked:
+            await self._await_watch()
             await self.book()
         # 2. Have the API server agree to every eviction.
         if self.record.is_new:
@@ -186,6 +187,13 @@ class Execution:
                 await step
         # 4. See that the goal is met.
         await self._await_goal()
+
+    async def _await_watch(self) -> None:
+        """Waits while a pod to move is known only by its Binding. The plan's writer may have seen it run already."""
+        ledger, deadline = self._ledger, time.monotonic() + _PATIENCE_SECONDS
+        for uid in (move.pod.uid for move in self.plan.moves):
+            while uid in ledger.reservations and not ledger.is_unsent(uid) and time.monotonic() < deadline:
+                await asyncio.sleep(POLL_SECONDS)
 
     async def _rehearse(self) -> None:
         self._check_wanted()

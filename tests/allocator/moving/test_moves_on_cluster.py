@@ -9,6 +9,7 @@ from tests.cli.support import run
 from tests.cluster import gpu_pod, metric, wait_for
 from tests.faults import moves
 from tests.faults.moves import card_of, deploy, emptying, making_room, onto, stored, wait_over, wait_stage
+from tests.faults.proxy import FaultyLink
 from tests.faults.webhook import refusing_eviction
 
 CARD_MIB = 16384
@@ -67,8 +68,10 @@ def test_a_node_is_emptied_within_a_full_quota_and_a_budget_and_then_taken_last(
     cluster.kubectl("delete", "quota", "full")
     cluster.create(gpu_pod("spread", 1024, annotations={names.POLICY: "spread"}))
     cluster.create(gpu_pod("choosy", 1024, affinity=PREFERS_A))
+    assert [cluster.wait_placed(name).node for name in ("spread", "choosy")] == ["b", "b"]
+    # Only now, since a node that takes a pod is no longer kept empty.
     cluster.create(gpu_pod("whole", CARD_MIB))
-    assert [cluster.wait_placed(name).node for name in ("spread", "choosy", "whole")] == ["b", "b", "a"]
+    assert cluster.wait_placed("whole").node == "a"
 
 
 def test_nobody_is_evicted_unless_everybody_may_be_and_nobody_after_a_withdrawal(four_cards):
@@ -135,6 +138,19 @@ def test_it_stops_when_a_replacement_is_not_ready_and_one_that_is_kept_off_its_n
     assert cluster.wait_placed(first.pod.name).node == "c"
     assert "MoveStopped" in reasons(cluster, first.pod)
     assert cluster.pod(second.pod.name)["metadata"]["uid"] == second.pod.uid
+
+
+def test_a_plan_waits_for_the_watch_to_show_a_pod_that_has_just_been_bound(use_cluster):
+    with FaultyLink(use_cluster(replicas=0).plane) as link:
+        cluster = use_cluster(nodes=[f"a=1x{CARD_MIB}", f"b=1x{CARD_MIB}"], api_url=link.url)
+        link.blind = True
+        web = deploy(cluster, "web", 2)
+        with stored(cluster, emptying(onto(*web))):
+            wait_for(lambda: "carrying out" in cluster.sandbox.leader().serve.log(), "the plan to be taken up")
+            link.expire_watch()
+            ended = wait_over(cluster)
+
+    assert (ended.outcome, ended.reason) == ("done", "")
 
 
 def test_a_budget_that_is_spent_in_mid_plan_keeps_the_next_pod_and_its_room_is_released(use_cluster):
