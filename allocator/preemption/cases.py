@@ -20,7 +20,7 @@ from gpuslice.core.rawjson import mapping
 # kube-scheduler's list of nodes where a lone pod can run goes stale. An older one could evict in vain.
 _STALE_SECONDS = 5.0
 # kube-scheduler can propose before the watch has shown the member, and may not do so again for five minutes.
-_UNSEEN_SECONDS = 60.0
+_KEEP_UNSEEN_SECONDS = 60.0
 _NO_NODES = frozenset[str]()
 
 
@@ -73,7 +73,7 @@ class GangCases:
             self._known.pop(member.gang, None)
 
     def current(self) -> list[Case]:
-        for uid in [uid for uid in self._proposed if not self._may_wait(uid)]:
+        for uid in [uid for uid in self._proposed if not self._may_be_waiting(uid)]:
             del self._proposed[uid], self._proposed_at[uid]
         self._known = {gang: known for gang, known in self._known.items() if gang in self.unplaced.gangs}
         return list(filter(None, map(self.of, self.unplaced.gangs)))
@@ -85,9 +85,9 @@ class GangCases:
             self._known[gang] = unplaced, self._case(unplaced)
         return self._known[gang][1]
 
-    def _may_wait(self, uid: str) -> bool:
+    def _may_be_waiting(self, uid: str) -> bool:
         state = self._ledger.gangs.of(uid)
-        return uid in state.waiting if state else time.monotonic() - self._proposed_at[uid] < _UNSEEN_SECONDS
+        return uid in state.waiting if state else time.monotonic() - self._proposed_at[uid] < _KEEP_UNSEEN_SECONDS
 
     def _case(self, unplaced: UnplacedGang) -> Case | None:
         state = self._ledger.gangs.states.get(unplaced.gang)

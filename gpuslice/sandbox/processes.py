@@ -24,7 +24,7 @@ _LONGEST_PARENT = 40
 # Below the range that the kernel gives to outgoing connections, so a port stays free while its server restarts.
 _PORTS = range(11000, 32000)
 _BLOCK_SIZE = 100
-# A process owns the blocks of ports whose first it has bound, so no other takes one before its server listens.
+# Binding a block's first port claims the block, so no other sandbox picks one of its ports before our server listens.
 _owned_blocks: list[socket.socket] = []
 _unused_ports: list[int] = []
 

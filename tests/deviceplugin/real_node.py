@@ -79,7 +79,7 @@ class RealNode:
         )
 
     def wait_allocator(self, gauge, value):
-        """The allocator learns of an inventory by its watch, so a pod created at once could get there first."""
+        """Waits for the leader's gauge of this node. A pod created at once could get there before the inventory."""
         wait_for(lambda: metric(self.cluster.sandbox.leader(), gauge, node=NAME) == value, f"{gauge} to be {value}")
 
     def slots(self):

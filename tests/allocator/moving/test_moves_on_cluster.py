@@ -145,8 +145,8 @@ def test_a_plan_waits_for_the_watch_to_show_a_pod_that_has_just_been_bound(use_c
         cluster = use_cluster(nodes=[f"a=1x{CARD_MIB}", f"b=1x{CARD_MIB}"], api_url=link.url)
         link.blind = True
         web = deploy(cluster, "web", 2)
-        with stored(cluster, emptying(onto(*web))):
-            wait_for(lambda: "carrying out" in cluster.sandbox.leader().serve.log(), "the plan to be taken up")
+        with stored(cluster, plan := emptying(onto(*web))):
+            wait_for(lambda: plan.id in cluster.sandbox.leader().serve.log(), "the plan to be taken up")
             link.expire_watch()
             ended = wait_over(cluster)
 
