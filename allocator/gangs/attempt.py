@@ -150,7 +150,7 @@ class Attempt:
     def recover(self, uid: str, node: str, failure: str) -> None:
         """After a failed Binding: keeps the member's room for its next try, unless no other Binding can have landed."""
         ledger = self._ledger
-        sending = (other for other in self.unbound if other in ledger.reservations and not ledger.is_unsent(other))
+        sending = filter(ledger.is_being_bound, self.unbound)
         state = ledger.gangs.of(uid)
         if len(self.unbound) == len(self.members) and not any(sending) and not (state and state.holds_cards):
             self.abort(failure, uid)

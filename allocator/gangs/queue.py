@@ -116,8 +116,7 @@ class GangQueue:
 
     def sent(self, entry: Entry) -> set[str]:
         """The members whose Binding is under way."""
-        ledger = self._ledger
-        return {uid for uid in entry.state.waiting if uid in ledger.reservations and not ledger.is_unsent(uid)}
+        return set(filter(self._ledger.is_being_bound, entry.state.waiting))
 
     def decide(self, entry: Entry, *, in_filter: bool = False) -> None:
         """Starts an attempt if the gang fits, and otherwise notes why it waits."""

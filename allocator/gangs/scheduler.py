@@ -104,7 +104,7 @@ class GangScheduler:
         member = entry.state.waiting.get(uid) if entry else None
         if entry is None or member is None or not member.ours:
             return None
-        if uid in self._ledger.reservations and not self._ledger.is_unsent(uid):
+        if self._ledger.is_being_bound(uid):
             raise NotNow("an earlier Binding of this pod has landed, or may yet")
         lacking = nodes_lacking_devices(pod["spec"], nodes, self._ledger)
         if not (usable := [node for node in nodes if node not in lacking] if lacking else nodes):

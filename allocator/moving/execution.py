@@ -190,10 +190,9 @@ class Execution:
 
     async def _await_watch(self) -> None:
         """Waits while a pod to move is known only by its Binding. The plan's writer may have seen it run already."""
-        ledger, deadline = self._ledger, time.monotonic() + _PATIENCE_SECONDS
-        for uid in (move.pod.uid for move in self.plan.moves):
-            while uid in ledger.reservations and not ledger.is_unsent(uid) and time.monotonic() < deadline:
-                await asyncio.sleep(POLL_SECONDS)
+        uids, deadline = [move.pod.uid for move in self.plan.moves], time.monotonic() + _PATIENCE_SECONDS
+        while any(map(self._ledger.is_being_bound, uids)) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _rehearse(self) -> None:
         self._check_wanted()

@@ -35,6 +35,7 @@ _SAME_ATTEMPT_SECONDS = 0.5
 # kube-scheduler places nothing while it waits for our answer, and gives up after 30 s.
 _GANGS_TRIED = 3
 _GANG_SECONDS = 5.0
+_WATCH_SECONDS = 1.0
 
 
 class Proposal(NamedTuple):
@@ -91,9 +92,10 @@ class ProposalReview:
 
     async def accepted_nodes(self, pod: Pod, proposals: Mapping[str, Proposal]) -> list[str]:
         """The nodes whose proposals kube-scheduler may choose among. None at all vetoes them."""
+        info, _ = unbound_pod_info(pod, self._ledger.settings)
+        await self._await_watch(info, proposals)
         if managed_names(pod["spec"], self._ledger.settings):
             return [node] if (node := await self.accepted_node(pod, proposals)) else []
-        info, _ = unbound_pod_info(pod, self._ledger.settings)
         options = await self._options(pod, info, proposals)
         for node in self._worth_trying(options, lambda _: True):
             if not options[node].gangs:
@@ -139,6 +141,15 @@ class ProposalReview:
             await self._preemptor.explain_veto(info, *reasons.values())
         return None
 
+    async def _await_watch(self, pod: PodInfo, proposals: Mapping[str, Proposal]) -> None:
+        """Waits a moment while kube-scheduler has seen more of a gang than the ledger: this member, or a Binding."""
+        ledger, deadline = self._ledger, time.monotonic() + _WATCH_SECONDS
+        members = [uid for proposal in proposals.values() for uid in proposal.victim_uids if ledger.gangs.of(uid)]
+        while (pod.gang and not ledger.gangs.of(pod.uid)) or any(map(ledger.is_being_bound, members)):
+            if time.monotonic() >= deadline:
+                return
+            await asyncio.sleep(0.005)
+
     async def _options(self, pod: Pod, info: PodInfo, proposals: Mapping[str, Proposal]) -> dict[str, _Option]:
         """The proposals with their gangs made whole, less those that would take only part of one."""
         ledger = self._ledger
@@ -177,7 +188,7 @@ class ProposalReview:
     async def _complete(self, pod: PodInfo, gangs: list[Unit], claim: Callable[[], bool]) -> bool:
         preemptor, members = self._preemptor, [pod for unit in gangs for pod in unit.pods]
         try:
-            if await preemptor.refusals(members, ()):
+            if await preemptor.refusals(members, await preemptor.evictor.budgets()):
                 await preemptor.evictor.tell_gang_stays(pod)
                 return False
             if not (await preemptor.evictor.still_waits(pod) and are_whole(members, self._ledger) and claim()):

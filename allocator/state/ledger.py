@@ -262,6 +262,10 @@ class Ledger:
         """Whether the pod has a hold or a claim. Unlike a Binding, those can be taken back."""
         return uid in self.reservations and self.reservations[uid].stage is not Stage.BINDING
 
+    def is_being_bound(self, uid: str) -> bool:
+        """Whether the pod has a Binding under way, or one that the watch has yet to show."""
+        return uid in self.reservations and self.reservations[uid].stage is Stage.BINDING
+
     def extend(self, reservation: Reservation, expires: float) -> None:
         reservation.expires = expires
 

@@ -86,9 +86,15 @@ class Bench:
         self.preemptor.consider(asked, info, nodes)
         return asyncio.run(self.preemptor.step())
 
-    def propose(self, asked, **victims):
+    def propose(self, asked, meanwhile=lambda: None, **victims):
+        """`meanwhile` is called once the review first waits."""
         proposals = {node: Proposal([f"uid-{name}" for name in each], 0) for node, each in victims.items()}
-        return asyncio.run(self.review.accepted_nodes(asked, proposals))
+
+        async def review():
+            asyncio.get_running_loop().call_soon(meanwhile)
+            return await self.review.accepted_nodes(asked, proposals)
+
+        return asyncio.run(review())
 
     def sweep(self, later=0):
         asyncio.run(self.preemptor.whole.sweep(time.monotonic() + later))

@@ -75,7 +75,7 @@ def test_a_budget_counts_members_that_the_watch_has_yet_to_show_running(use_clus
         cluster.plane.nodes.act(start_pods=False)
         cluster.create(gpu_pod("marker", 1))
         cluster.wait_placed("marker")
-        create_gang(cluster, "train", "low", *[{MEMORY: CARD - 1}] * 2)
+        create_gang(cluster, "train", "low", *[{MEMORY: CARD - 1, "cpu": 7}] * 2)
         wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
         # One watch delivers in order, so a ledger that has freed this pod's card has seen the gang bound.
         cluster.delete("marker")
@@ -84,11 +84,12 @@ def test_a_budget_counts_members_that_the_watch_has_yet_to_show_running(use_clus
         cluster.plane.nodes.act()
         keep_one(cluster, 2)
 
-        cluster.create(gpu_pod("urgent", CARD, priorityClassName="high"))
+        # We find the victims for the first, and kube-scheduler proposes them for the second.
+        for name, wanted in (("gpu", CARD), ("no-gpu", {"cpu": 4})):
+            cluster.create(gpu_pod(name, wanted, priorityClassName="high", schedulerName="gpuslice"))
+            event(cluster, name, "PreemptionBlocked")
 
-        wait_for(lambda: any("Preempt" in each["reason"] for each in cluster.events("urgent")), "a decision")
-        assert survivors(cluster) == {"train-0", "train-1", "urgent"}
-        assert "PodDisruptionBudget" in event(cluster, "urgent", "PreemptionBlocked")
+        assert survivors(cluster) == {"train-0", "train-1", "gpu", "no-gpu"}
 
 
 def test_the_next_leader_finishes_an_eviction_that_stopped_half_way(cluster):

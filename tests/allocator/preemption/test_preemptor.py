@@ -68,7 +68,8 @@ def test_a_gang_evicts_only_where_kube_scheduler_has_passed_or_proposed_each_mem
 
 
 @pytest.mark.parametrize(("seconds", "evicted"), [(1, ["x", "y"]), (3600, [])])
-def test_a_proposal_for_a_member_that_the_watch_has_yet_to_show_is_kept_for_a_while(later, seconds, evicted):
+def test_a_proposal_for_a_member_that_the_watch_has_yet_to_show_is_kept(monkeypatch, later, seconds, evicted):
+    monkeypatch.setattr("allocator.preemption.proposals._WATCH_SECONDS", 0)
     bench, pods = full(), waiting_gang(10, 10)
     for each in pods:
         assert bench.propose(each, a=["x"], b=["y"]) == []
@@ -76,6 +77,34 @@ def test_a_proposal_for_a_member_that_the_watch_has_yet_to_show_is_kept_for_a_wh
     assert not asyncio.run(bench.preemptor.step())
     bench.present(pods, offered={})
     assert bench.evicted == evicted
+
+
+def test_a_restarted_gangs_first_member_does_not_evict_alone_while_the_ledger_has_the_old_ones():
+    old = gang("job", tenant("old-0", "a-0", 10, priority=100), tenant("old-1", "b-0", 10, priority=100))
+    bench = Bench(node("a", 10), node("b", 10), node("c", 10), tenant("x", "c-0", 10), *old)
+    [new] = in_gang("job", 2, pod("new-0", 10, priority=100))
+
+    def watch():
+        bench.ledger.forget_pod("uid-old-0")
+        bench.ledger.forget_pod("uid-old-1")
+        bench.ledger.observe_pod(new)
+
+    assert bench.propose(new, watch, c=["x"]) == []
+
+
+def test_a_gang_whose_bindings_the_watch_has_yet_to_show_is_evicted_once_it_has():
+    bench = Bench(node("a", 10), node("b", 10))
+    for each, name in zip(gang("train", pod("w0", 10), pod("w1", 10)), "ab", strict=True):
+        bench.ledger.observe_pod(each)
+        bench.ledger.reserve(info_of(each, bench.ledger), name, ((0,),), Stage.BINDING, math.inf)
+
+    def watch():
+        for each in gang("train", tenant("w0", "a-0", 10), tenant("w1", "b-0", 10)):
+            bench.objects[each["metadata"]["uid"]] = each
+            bench.ledger.observe_pod(each)
+
+    assert bench.propose(pod("p", {}, priority=100), watch, a=["w0"]) == ["a"]
+    assert sorted(bench.evicted) == ["w0", "w1"]
 
 
 def test_a_gang_that_breaks_the_search_harms_only_itself(monkeypatch):
