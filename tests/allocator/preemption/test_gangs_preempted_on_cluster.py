@@ -9,8 +9,8 @@ from gpuslice.kube.errors import NotFound, Unavailable
 from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
-from tests.allocator.preemption.test_on_cluster import MEMORY, event, install, survivors
-from tests.cluster import gpu_pod, metric, wait_for
+from tests.allocator.preemption.test_on_cluster import MEMORY, event, install, let_the_ledger_catch_up, survivors
+from tests.cluster import gpu_pod, wait_for
 from tests.faults.proxy import FaultyLink
 from tests.faults.webhook import mutating_webhook, rules
 
@@ -71,15 +71,10 @@ def test_a_gang_stays_or_goes_whole_when_kube_scheduler_wants_one_member(cluster
 def test_a_budget_counts_members_that_the_watch_has_yet_to_show_running(use_cluster):
     with FaultyLink(use_cluster(replicas=0).plane) as link:
         cluster = install(partial(use_cluster, api_url=link.url), nodes=NODES)
-        leader = cluster.sandbox.leader()
         cluster.plane.nodes.act(start_pods=False)
-        cluster.create(gpu_pod("marker", 1))
-        cluster.wait_placed("marker")
         create_gang(cluster, "train", "low", *[{MEMORY: CARD - 1, "cpu": 7}] * 2)
-        wait_for(lambda: len(cluster.placed()) == 3, "the gang to be placed")
-        # One watch delivers in order, so a ledger that has freed this pod's card has seen the gang bound.
-        cluster.delete("marker")
-        wait_for(lambda: metric(leader, "gpuslice_card_pods") == 2, "the ledger to catch up")
+        wait_for(lambda: len(cluster.placed()) == 2, "the gang to be placed")
+        let_the_ledger_catch_up(cluster)
         link.blind = True
         cluster.plane.nodes.act()
         keep_one(cluster, 2)

@@ -5,6 +5,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from gpuslice.core.allocation import allocation_of
 from gpuslice.kube.evictions import request_eviction
 from gpuslice.kube.paths import object_path, pod_path
 from gpuslice.sandbox.nodes import Node, simulated_cards
@@ -38,6 +39,15 @@ def run(cluster, name, priority, card=None, memory=0, cpu=0, **more):
     pinned = {} if card is None else {"gpuslice.io/use-uuids": NODE.cards[card].uuid}
     cluster.create(gpu_pod(name, limits, annotations=pinned, priorityClassName=priority, **more))
     cluster.wait_running(name)
+
+
+def let_the_ledger_catch_up(cluster):
+    """Needs 1 MiB free. One watch delivers in order, so a ledger that has seen a marker go has seen all before it."""
+    cluster.create(gpu_pod("marker", 1, priorityClassName="low"))
+    cluster.wait_placed("marker")
+    cluster.api.delete(pod_path("default", "marker"), {"gracePeriodSeconds": 0})
+    tenants = sum(map(bool, map(allocation_of, cluster.placed())))
+    wait_for(lambda: metric(cluster.sandbox.leader(), "gpuslice_card_pods") == tenants, "the ledger to catch up")
 
 
 def survivors(cluster):
@@ -138,8 +148,7 @@ def test_nobody_is_evicted_for_cpu_where_no_card_would_fit(cluster):
     # As on a real node, the pod terminates for a while before it goes.
     cluster.plane.nodes.act(finish_deletions=False)
     cluster.api.delete(pod_path("default", "peer-1"))
-    run(cluster, "placed-meanwhile", "high", 1, 100)
-    cluster.api.delete(pod_path("default", "placed-meanwhile"))
+    let_the_ledger_catch_up(cluster)
     cluster.plane.nodes.act()
     cluster.wait_placed("urgent")
     assert survivors(cluster) == {"peer-2", "urgent"}
@@ -165,10 +174,7 @@ def test_a_veto_does_not_rest_on_a_pod_that_has_already_ended(use_cluster):
         run(cluster, "holds-cpu", "low", cpu=7)
         cluster.plane.nodes.act(finish_deletions=False)
         cluster.api.delete(pod_path("default", "ends"))
-        # One watch delivers in order, so a ledger that has freed this pod's card has seen the deletion begin.
-        run(cluster, "marker", "low", 1, 100)
-        cluster.api.delete(pod_path("default", "marker"), {"gracePeriodSeconds": 0})
-        wait_for(lambda: metric(cluster.sandbox.leader(), "gpuslice_card_pods") == 2, "the ledger to catch up")
+        let_the_ledger_catch_up(cluster)
         link.blind = True
         cluster.api.delete(pod_path("default", "ends"), {"gracePeriodSeconds": 0})
         cluster.create(gpu_pod("urgent", {MEMORY: 8000, "cpu": 4}, priorityClassName="high"))
