@@ -22,6 +22,7 @@ PREFERS_A = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": IS_A}]}}
 def four_cards(use_cluster):
     # Settings of its own, so that no other module meets a `serve` that remembers an emptied node.
     cluster = use_cluster({"moveTimeoutSeconds": 60}, [f"a=2x{CARD_MIB}", f"b=2x{CARD_MIB}"])
+    wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_card_pods"), "the last test's pods to be forgotten")
     yield cluster
     wait_for(lambda: not metric(cluster.sandbox.leader(), "gpuslice_booked_moves"), "every booking to be released")
 

@@ -62,6 +62,7 @@ def test_one_card_is_freed_where_the_total_fits_and_the_room_is_held_for_the_pre
     run(cluster, "small-1", "low", 0, 5000)
     run(cluster, "small-2", "low", 0, 5000)
     run(cluster, "large", "low", 1, 9000)
+    let_the_ledger_catch_up(cluster)
     cluster.plane.nodes.act(finish_deletions=False)
     start = cluster.plane.audit_position()
     cluster.create(gpu_pod("urgent", 12000, priorityClassName="high"))
