@@ -205,9 +205,9 @@ class Scheduler:
 
     def _take_back_hold(self, info: PodInfo) -> Reservation | None:
         """Drops the pod's hold. Returns its claim or booking, which stays until the pod has somewhere to go."""
-        reservation = self._ledger.reservations.get(info.uid)
-        if info.uid in self._ledger.bound or (reservation is not None and reservation.stage is Stage.BINDING):
+        if info.uid in self._ledger.bound or self._ledger.is_being_bound(info.uid):
             raise NotNow("an earlier Binding of this pod has landed, or may yet")
+        reservation = self._ledger.reservations.get(info.uid)
         if reservation is not None and reservation.is_ahead:
             return reservation
         self._ledger.release(info.uid)
